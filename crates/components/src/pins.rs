@@ -1,0 +1,159 @@
+//! The pin file, and the addresses that follow from it.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use serde::Deserialize;
+
+use crate::Program;
+
+pub const KUBERNETES_VERSION: &str = "1.34.3";
+
+pub(crate) static PINS: LazyLock<Pins> =
+    LazyLock::new(|| toml::from_str(include_str!("../pins.toml")).expect("the compiled-in pin file is valid"));
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub(crate) struct Pins {
+    pub debian_suite: String,
+    pub nft_minimum: String,
+    #[serde(rename = "project")]
+    projects: Vec<Project>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Project {
+    pub name: String,
+    pub version: String,
+    release: Release,
+    pub package: Package,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Release {
+    url: String,
+    checksums: String,
+    member: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Package {
+    pub client: Client,
+    pub series: String,
+    pub folder: String,
+    programs: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Client {
+    Conda,
+    Apt,
+}
+
+/// One program's row of the pin file.
+#[derive(Clone, Copy)]
+pub(crate) struct Pin {
+    pub program: Program,
+    pub project: &'static Project,
+    pub package_name: &'static str,
+}
+
+impl Pin {
+    /// `None` for nft, which has only a minimum.
+    pub fn of(program: Program) -> Option<Self> {
+        PINS.projects.iter().find_map(|project| {
+            let package_name = project.package.programs.get(program.name())?;
+            Some(Self { program, project, package_name })
+        })
+    }
+
+    pub fn url(self, arch: &str) -> String {
+        self.expand(&self.project.release.url, arch)
+    }
+
+    pub fn checksums_url(self, arch: &str) -> String {
+        self.expand(&self.project.release.checksums, arch).replace("{url}", &self.url(arch))
+    }
+
+    /// Where `file` is in the archive, or `None` if the download is the program itself.
+    pub fn member(self, arch: &str, file: &str) -> Option<String> {
+        Some(self.expand(self.project.release.member.as_ref()?, arch).replace("{file}", file))
+    }
+
+    fn expand(self, template: &str, arch: &str) -> String {
+        template
+            .replace("{version}", &self.project.version)
+            .replace("{arch}", arch)
+            .replace("{program}", self.program.name())
+    }
+}
+
+/// Each upstream project's name and pinned version, for `--version`.
+pub fn pinned_versions() -> Vec<(&'static str, String)> {
+    let describe = |Project { version, package, .. }: &Project| {
+        if package.series == *version {
+            version.clone()
+        } else {
+            format!("{version} ({}.x from packages)", package.series)
+        }
+    };
+    let pinned = PINS.projects.iter().map(|project| (project.name.as_str(), describe(project)));
+    pinned.chain([("nft", format!("{} or later", PINS.nft_minimum))]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_program_but_nft_is_pinned() {
+        let unpinned: Vec<_> = Program::ALL.iter().filter(|program| Pin::of(**program).is_none()).collect();
+        assert_eq!(unpinned, [&Program::Nft]);
+    }
+
+    #[test]
+    fn the_kubernetes_constant_agrees_with_the_pin_file() {
+        assert_eq!(pinned_versions()[0], ("kubernetes", KUBERNETES_VERSION.to_owned()));
+    }
+
+    #[test]
+    fn both_sources_give_one_containerd_series() {
+        let project = Pin::of(Program::Containerd).unwrap().project;
+        assert!(crate::probe::in_series(&project.version, &project.package.series));
+    }
+
+    #[test]
+    fn arm64_addresses_are_the_makers_own() {
+        let github = |path: &str| format!("https://github.com/{}", path.replace('@', "/releases/download/"));
+        let cases = [
+            (
+                Program::Kubelet,
+                "https://dl.k8s.io/release/v1.34.3/bin/linux/arm64/".into(),
+                "kubelet",
+                "kubelet.sha256",
+            ),
+            (
+                Program::Ctr,
+                github("containerd/containerd@v1.7.36/"),
+                "containerd-static-1.7.36-linux-arm64.tar.gz",
+                "containerd-static-1.7.36-linux-arm64.tar.gz.sha256sum",
+            ),
+            (Program::Runc, github("opencontainers/runc@v1.4.1/"), "runc.arm64", "runc.sha256sum"),
+            (
+                Program::Cni,
+                github("containernetworking/plugins@v1.9.1/"),
+                "cni-plugins-linux-arm64-v1.9.1.tgz",
+                "cni-plugins-linux-arm64-v1.9.1.tgz.sha256",
+            ),
+            (Program::Etcd, github("etcd-io/etcd@v3.5.26/"), "etcd-v3.5.26-linux-arm64.tar.gz", "SHA256SUMS"),
+        ];
+        for (program, base, file, checksums) in cases {
+            let pin = Pin::of(program).unwrap();
+            assert_eq!(pin.url("arm64"), format!("{base}{file}"));
+            assert_eq!(pin.checksums_url("arm64"), format!("{base}{checksums}"));
+        }
+    }
+}
