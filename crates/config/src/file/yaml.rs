@@ -1,0 +1,199 @@
+//! Turns a settings file into its keys and values.
+//!
+//! This works on the parser's events, not through serde, because it needs what a deserializer drops:
+//! each scalar as it was written, repeated keys, and lines. No error quotes the file, which holds secrets.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, ScanError, Span};
+
+const DEEPEST: usize = 16;
+const MOST_KEYS: usize = 1_000;
+/// These two count an alias as a copy of what it names.
+const MOST_VALUES: usize = 10_000;
+const MOST_BYTES: usize = 2 << 20;
+
+pub(crate) struct Node {
+    pub line: usize,
+    pub content: Content,
+    size: Size,
+}
+
+pub(crate) enum Content {
+    /// Trimmed. Null is empty.
+    Text(String),
+    List(Vec<Rc<Node>>),
+    /// Keys and values by turns.
+    Map(Vec<Rc<Node>>),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    values: usize,
+    bytes: usize,
+    depth: usize,
+}
+
+pub(crate) struct Entry {
+    pub key: String,
+    pub line: usize,
+    pub value: Rc<Node>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Fault {
+    pub line: usize,
+    pub message: String,
+}
+
+fn fault<T>(line: usize, message: impl Into<String>) -> Result<T, Fault> {
+    Err(Fault { line, message: message.into() })
+}
+
+/// The top-level entries of every document, in order.
+pub(crate) fn parse(text: &str) -> Result<Vec<Entry>, Fault> {
+    let mut builder = Builder::default();
+    for event in Parser::new_from_str(text) {
+        let (event, span) = event.map_err(|error| explain(&error, text))?;
+        builder.take(event, span)?;
+    }
+    let mut entries = Vec::new();
+    for document in &builder.documents {
+        entries.extend(entries_of(document)?);
+    }
+    match entries.get(MOST_KEYS) {
+        Some(entry) => fault(entry.line, format!("the file has over {MOST_KEYS} keys; write repeated keys as lists")),
+        None => Ok(entries),
+    }
+}
+
+fn entries_of(node: &Node) -> Result<Vec<Entry>, Fault> {
+    const SHAPE: &str = "expected `flag-name: value`, with a space after the colon and no leading dashes";
+    let children = match &node.content {
+        Content::Map(children) => children,
+        Content::Text(text) if text.is_empty() => return Ok(Vec::new()),
+        _ => return fault(node.line, SHAPE),
+    };
+    let (mut entries, mut inherited) = (Vec::new(), Vec::new());
+    for [key, value] in children.as_chunks().0 {
+        match (&key.content, &value.content) {
+            (Content::Text(name), Content::List(maps)) if name == "<<" => inherited.extend(maps),
+            (Content::Text(name), _) if name == "<<" => inherited.push(value),
+            (Content::Text(name), _) => entries.push(Entry { key: name.clone(), line: key.line, value: value.clone() }),
+            _ => return fault(key.line, SHAPE),
+        }
+    }
+    // YAML's merge key: a map's own keys win, then those of the maps named first.
+    for map in inherited {
+        let mut merged = entries_of(map)?;
+        merged.retain(|new| entries.iter().all(|entry| entry.key != new.key));
+        entries.splice(0..0, merged);
+    }
+    Ok(entries)
+}
+
+/// Puts the usual causes in words; the parser's own message names only the symptom.
+fn explain(error: &ScanError, text: &str) -> Fault {
+    let line = error.marker().line();
+    let source = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+    let indentation = &source[..source.len() - source.trim_start().len()];
+    let message = if indentation.contains('\t') {
+        "this line is indented with a tab, which YAML forbids; use spaces".to_owned()
+    } else if source.contains('\u{a0}') {
+        "this line has a no-break space, as text copied from a web page often does; use plain spaces".to_owned()
+    } else {
+        format!("not valid YAML ({}); check the indentation, and quote values that hold punctuation", error.info())
+    };
+    Fault { line, message }
+}
+
+struct Open {
+    line: usize,
+    anchor: usize,
+    children: Vec<Rc<Node>>,
+}
+
+#[derive(Default)]
+struct Builder {
+    open: Vec<Open>,
+    anchors: HashMap<usize, Rc<Node>>,
+    documents: Vec<Rc<Node>>,
+    total: Size,
+}
+
+impl Builder {
+    fn take(&mut self, event: Event<'_>, span: Span) -> Result<(), Fault> {
+        let line = span.start.line();
+        // An unquoted password that starts with '!' or '&' would otherwise vanish without a word.
+        if event.tag().is_some_and(|tag| !tag.is_yaml_core_schema()) {
+            return fault(line, "a value starts with '!', which YAML reads as a tag; put it in quotes");
+        }
+        match event {
+            Event::Scalar { value, style, anchor_id, .. } => {
+                let plain = matches!(style, ScalarStyle::Plain { .. });
+                if plain && value.contains(" - ") && span.end.line() > line {
+                    return fault(line + 1, "this list item is indented more than the one above; line them up");
+                }
+                let null = plain && matches!(&*value, "" | "~" | "null" | "Null" | "NULL");
+                if null && anchor_id != 0 {
+                    return fault(line, "a value starts with '&', which YAML reads as an anchor; put it in quotes");
+                }
+                let text = if null { "" } else { value.trim() };
+                let size = Size { values: 1, bytes: text.len(), depth: 0 };
+                self.count(size, line)?;
+                self.place(Rc::new(Node { line, content: Content::Text(text.to_owned()), size }), anchor_id);
+            }
+            Event::Alias { anchor_id, .. } => {
+                let Some(node) = self.anchors.get(&anchor_id).cloned() else {
+                    return fault(line, "an alias is inside the value that it names; write the value out");
+                };
+                self.count(node.size, line)?;
+                self.place(node, 0);
+            }
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
+                self.count(Size { values: 1, bytes: 0, depth: 1 }, line)?;
+                self.open.push(Open { line, anchor: anchor_id, children: Vec::new() });
+            }
+            Event::SequenceEnd { .. } => self.close(Content::List),
+            Event::MappingEnd { .. } => self.close(Content::Map),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn count(&mut self, size: Size, line: usize) -> Result<(), Fault> {
+        self.total.values += size.values;
+        self.total.bytes += size.bytes;
+        if self.open.len() + size.depth > DEEPEST {
+            return fault(line, format!("values nest over {DEEPEST} deep; a setting is a value or a flat list"));
+        }
+        if self.total.values > MOST_VALUES || self.total.bytes > MOST_BYTES {
+            return fault(
+                line,
+                format!("with aliases written out the file is over {MOST_VALUES} values or 2 MiB; shorten it"),
+            );
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, content: fn(Vec<Rc<Node>>) -> Content) {
+        let Some(Open { line, anchor, children }) = self.open.pop() else { return };
+        let size = children.iter().fold(Size { values: 1, bytes: 0, depth: 1 }, |size, child| Size {
+            values: size.values + child.size.values,
+            bytes: size.bytes + child.size.bytes,
+            depth: size.depth.max(child.size.depth + 1),
+        });
+        self.place(Rc::new(Node { line, content: content(children), size }), anchor);
+    }
+
+    fn place(&mut self, node: Rc<Node>, anchor: usize) {
+        if anchor != 0 {
+            self.anchors.insert(anchor, node.clone());
+        }
+        match self.open.last_mut() {
+            Some(parent) => parent.children.push(node),
+            None => self.documents.push(node),
+        }
+    }
+}

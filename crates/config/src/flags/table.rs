@@ -1,0 +1,329 @@
+//! Every flag, once. To turn a feature on, delete its `.not_yet(…)` and read the flag in `settings`.
+
+use super::Availability::{self, Gone, NotYet};
+use super::{Flag, Group, Kind, Role, Variable};
+use crate::settings::DNS_ADDRESS_NUMBER;
+use crate::{Program, Ranges, Resolved};
+
+pub(crate) const AGENT_ROLE: Availability = NotYet("run `coracle server` for a one-node cluster");
+
+const BOTH: &[Role] = &[Role::Server, Role::Agent];
+const SERVER: &[Role] = &[Role::Server];
+
+pub(super) static GROUPS: &[Group] = &[
+    Group { title: "General", roles: BOTH, flags: GENERAL },
+    Group { title: "Node", roles: BOTH, flags: NODE },
+    Group { title: "Container runtime", roles: BOTH, flags: RUNTIME },
+    Group { title: "Agent", roles: &[Role::Agent], flags: AGENT },
+    Group { title: "Listening", roles: SERVER, flags: LISTEN },
+    Group { title: "Cluster network", roles: SERVER, flags: NETWORK },
+    Group { title: "Cluster", roles: SERVER, flags: CLUSTER },
+    Group { title: "Parts", roles: SERVER, flags: PARTS },
+    Group { title: "Managed etcd and snapshots", roles: SERVER, flags: ETCD },
+    Group { title: "Removed from k3s", roles: BOTH, flags: REMOVED },
+];
+
+const fn switch(name: &'static str, help: &'static str) -> Flag {
+    Flag::new(name, Kind::Switch, "BOOL", help)
+}
+
+const fn text(name: &'static str, placeholder: &'static str, help: &'static str) -> Flag {
+    Flag::new(name, Kind::Text, placeholder, help)
+}
+
+const fn comma_text(name: &'static str, placeholder: &'static str, help: &'static str) -> Flag {
+    Flag::new(name, Kind::CommaText, placeholder, help)
+}
+
+const fn list(name: &'static str, placeholder: &'static str, help: &'static str) -> Flag {
+    Flag::new(name, Kind::List, placeholder, help)
+}
+
+const fn comma_list(name: &'static str, placeholder: &'static str, help: &'static str) -> Flag {
+    Flag::new(name, Kind::CommaList, placeholder, help)
+}
+
+const fn arguments(name: &'static str, help: &'static str) -> Flag {
+    list(name, "KEY=VALUE", help)
+}
+
+const ONE_NODE: &str = "leave it out, since a cluster has one node";
+const OWN_CONTAINERD: &str = "leave it out to use the managed containerd";
+const OWN_CNI: &str = "leave it out, or use --flannel-backend=none and install a CNI plugin";
+const IMAGE_ARCHIVES: &str = "put image archives in agent/images in the data directory";
+const OWN_ETCD: &str = "leave it out to use SQLite, or point --datastore-endpoint at your own etcd";
+const COPY_TO_BACK_UP: &str = "back up by copying the data directory of a stopped server";
+const NO_CLOUD_CONTROLLER: &str = "leave it out, since no cloud controller runs";
+const SQLITE_OR_ETCD: Availability = NotYet("leave it out to use SQLite, or give the URLs of an etcd");
+
+const GENERAL: &[Flag] = &[
+    text("config", "FILE", "Settings file; FILE.d/*.yaml is read after it")
+        .short('c')
+        .env("CONFIG_FILE")
+        .default_path(Program::config_file),
+    switch("debug", "Log in detail").env("DEBUG"),
+    text("v", "LEVEL", "Log level of the Kubernetes programs").short('v').default("0"),
+    text("vmodule", "PATTERN=LEVEL", "Log levels by source file of the Kubernetes programs, comma-separated"),
+    text("log", "FILE", "Log to this file instead of standard error").short('l'),
+    switch("alsologtostderr", "With --log, log to standard error too"),
+    text("data-dir", "DIR", "Where state is kept").short('d').env("DATA_DIR").default_path(Program::data_dir),
+    text("token", "TOKEN", "Secret that lets a machine join the cluster").short('t').env("TOKEN").secret(),
+    text("token-file", "FILE", "File that holds the token; wins over --token").env("TOKEN_FILE"),
+    comma_text("server", "URL", "Servers to join; the first that answers is used")
+        .short('s')
+        .env("URL")
+        .not_yet(ONE_NODE),
+    text("bind-address", "ADDRESS", "Address to listen on").default("0.0.0.0"),
+    text("lb-server-port", "PORT", "Loopback port of the client-side balancer").env("LB_SERVER_PORT").default("6444"),
+    text("components-dir", "DIR", "Take the upstream programs from this directory")
+        .variable(Variable::Ours("COMPONENTS_DIR")),
+    text("components-source", "SOURCE", "Where to fetch the upstream programs: auto, releases or packages")
+        .variable(Variable::Ours("COMPONENTS_SOURCE"))
+        .default("auto"),
+    switch("prefer-bundled-bin", "Prefer the bundled helper programs to the host's"),
+    switch("rootless", "Run without root").not_yet("run as root"),
+    switch("enable-pprof", "Serve profiles of this process").not_yet("leave it out and profile with perf"),
+];
+
+const NODE: &[Flag] = &[
+    text("node-name", "NAME", "Name of this node, if not the host name").env("NODE_NAME"),
+    switch("with-node-id", "Add a random, lasting suffix to the node's name"),
+    list("node-label", "KEY=VALUE", "Label for this node"),
+    list("node-taint", "KEY=VALUE:EFFECT", "Taint for this node"),
+    comma_list("node-ip", "ADDRESS", "Addresses of this node, if not those of the default route's interface")
+        .short('i'),
+    comma_list("node-external-ip", "ADDRESS", "Addresses of this node as seen from outside"),
+    comma_list("node-internal-dns", "NAME", "Internal DNS names of this node").not_yet("use --node-ip"),
+    comma_list("node-external-dns", "NAME", "External DNS names of this node")
+        .not_yet("use --node-external-ip, and --tls-san for the certificate"),
+    text("resolv-conf", "FILE", "Resolver configuration for pods").env("RESOLV_CONF"),
+    text("flannel-iface", "INTERFACE", "Interface for traffic between nodes").not_yet("use --node-ip"),
+    text("flannel-conf", "FILE", "Overlay configuration that overrides the built-in one").not_yet(OWN_CNI),
+    text("flannel-cni-conf", "FILE", "CNI configuration that overrides the built-in one").not_yet(OWN_CNI),
+    text("vpn-auth", "SETTINGS", "Credentials of a VPN to join")
+        .env("VPN_AUTH")
+        .secret()
+        .not_yet("start the VPN yourself and give its address as --node-ip"),
+    text("vpn-auth-file", "FILE", "File that holds --vpn-auth")
+        .env("VPN_AUTH_FILE")
+        .not_yet("start the VPN yourself and give its address as --node-ip"),
+    arguments("kubelet-arg", "Argument for the kubelet"),
+    arguments("kube-proxy-arg", "Argument for kube-proxy"),
+    switch("protect-kernel-defaults", "Fail if kernel tunables differ from what the kubelet wants"),
+    switch("selinux", "Turn on SELinux in containerd")
+        .env("SELINUX")
+        .not_yet("leave it out to run containers without SELinux labels"),
+];
+
+const RUNTIME: &[Flag] = &[
+    switch("docker", "Run containers with Docker").not_yet(OWN_CONTAINERD),
+    text("container-runtime-endpoint", "SOCKET", "Use this CRI runtime").not_yet(OWN_CONTAINERD),
+    text("image-service-endpoint", "SOCKET", "Use this CRI image service").not_yet(OWN_CONTAINERD),
+    text("default-runtime", "NAME", "containerd's default runtime").not_yet("leave it out to use runc"),
+    text("snapshotter", "NAME", "containerd's snapshotter: overlayfs or native").default("overlayfs").except(&[
+        ("fuse-overlayfs", NotYet("use overlayfs or native")),
+        ("stargz", NotYet("use overlayfs or native")),
+    ]),
+    text("pause-image", "IMAGE", "Image of each pod's sandbox, if not the built-in one"),
+    text("private-registry", "FILE", "Mirrors and credentials of registries")
+        .default_path(Program::registries_file)
+        .not_yet("use imagePullSecrets, or put image archives in agent/images in the data directory"),
+    switch("disable-default-registry-endpoint", "Never fall back from a mirror to its registry")
+        .not_yet(IMAGE_ARCHIVES),
+    switch("nonroot-devices", "Give a container's devices to the user that it runs as"),
+    list("airgap-extra-registry", "REGISTRY", "Also tag imported images with this registry")
+        .hidden()
+        .not_yet("tag the images before you save them"),
+    text("image-credential-provider-bin-dir", "DIR", "Directory of the kubelet's credential plugins")
+        .default("/var/lib/rancher/credentialprovider/bin"),
+    text("image-credential-provider-config", "FILE", "Configuration of the kubelet's credential plugins")
+        .default("/var/lib/rancher/credentialprovider/config.yaml"),
+];
+
+const AGENT: &[Flag] = &[
+    text("server-ca-file", "FILE", "CAs to trust when joining with a bootstrap token").not_yet(ONE_NODE),
+    switch("disable-apiserver-lb", "Talk to --server directly, with no client-side balancer").not_yet(ONE_NODE),
+];
+
+const LISTEN: &[Flag] = &[
+    text("https-listen-port", "PORT", "Port of the Kubernetes API").default("6443"),
+    text("advertise-address", "ADDRESS", "Address of the API for pods, if not the node's external or own address"),
+    text("advertise-port", "PORT", "Port of the API for pods").derived("the listen port", listen_port),
+    comma_list("tls-san", "NAME", "Further name or address for the serving certificate"),
+    switch("tls-san-security", "Put only configured and known names in the serving certificate").default("true"),
+    text("supervisor-port", "PORT", "Port of the routes that nodes join by")
+        .env("SUPERVISOR_PORT")
+        .derived("the listen port", listen_port)
+        .hidden(),
+    text("apiserver-port", "PORT", "Port of kube-apiserver itself")
+        .env("APISERVER_PORT")
+        .derived("the listen port + 1", port_after_listen_port)
+        .hidden(),
+    text("apiserver-bind-address", "ADDRESS", "Address of kube-apiserver itself, if not loopback")
+        .env("APISERVER_BIND_ADDRESS")
+        .hidden(),
+];
+
+const NETWORK: &[Flag] = &[
+    comma_list("cluster-cidr", "RANGE", "Addresses for pods; fd00:42::/56 by default on an IPv6 node")
+        .default("10.42.0.0/16"),
+    comma_list("service-cidr", "RANGE", "Addresses for Services; fd00:43::/112 by default on an IPv6 node")
+        .default("10.43.0.0/16"),
+    comma_list("cluster-dns", "ADDRESS", "Address of the cluster's DNS Service")
+        .derived("address 10 of each Service range", dns_addresses),
+    text("cluster-domain", "DOMAIN", "The cluster's DNS domain").default("cluster.local"),
+    text("service-node-port-range", "FIRST-LAST", "Ports for NodePort Services").default("30000-32767"),
+    text("flannel-backend", "BACKEND", "Pod network: vxlan, host-gw, or none to bring your own CNI plugin")
+        .default("vxlan")
+        .except(&[
+            ("wireguard-native", NotYet("use vxlan, since one node has no traffic to encrypt")),
+            ("wireguard", Gone("its successor is wireguard-native")),
+            ("ipsec", Gone("its successor is wireguard-native")),
+        ]),
+    switch("flannel-ipv6-masq", "Masquerade IPv6 traffic that leaves the pod range"),
+    switch("flannel-external-ip", "Send traffic between nodes to their external addresses").not_yet(ONE_NODE),
+    text("egress-selector-mode", "MODE", "What kube-apiserver reaches by tunnel: disabled, agent, pod or cluster")
+        .default("agent"),
+    text("servicelb-namespace", "NAMESPACE", "Namespace of the load balancer")
+        .default("kube-system")
+        .not_yet("use NodePort Services, or install a load balancer"),
+];
+
+const CLUSTER: &[Flag] = &[
+    text("write-kubeconfig", "FILE", "Where to write the admin kubeconfig")
+        .short('o')
+        .env("KUBECONFIG_OUTPUT")
+        .default_path(Program::kubeconfig),
+    text("write-kubeconfig-mode", "MODE", "Mode of the admin kubeconfig, in octal")
+        .env("KUBECONFIG_MODE")
+        .default("0600"),
+    text("write-kubeconfig-group", "GROUP", "Group of the admin kubeconfig").env("KUBECONFIG_GROUP"),
+    text("agent-token", "TOKEN", "Secret that joins agents but not servers").env("AGENT_TOKEN").secret(),
+    text("agent-token-file", "FILE", "File that holds the agent token; wins over --agent-token")
+        .env("AGENT_TOKEN_FILE"),
+    text(
+        "certificate-lifetime",
+        "DURATION",
+        "How long a leaf certificate lasts, 1m or more (the variable counts days)",
+    )
+    .variable(Variable::Days("CATTLE_NEW_SIGNED_CERT_EXPIRATION_DAYS"))
+    .default("8760h"),
+    switch("cluster-init", "Start a new cluster on managed etcd").env("CLUSTER_INIT").not_yet(OWN_ETCD),
+    switch("cluster-reset", "Forget every other member of managed etcd").env("CLUSTER_RESET").not_yet(ONE_NODE),
+    text("cluster-reset-restore-path", "FILE", "Snapshot to restore with --cluster-reset")
+        .not_yet("restore a copy of the data directory"),
+    switch("secrets-encryption", "Encrypt Secrets in the datastore"),
+    text("secrets-encryption-provider", "NAME", "Cipher for Secrets: aescbc or secretbox").default("aescbc"),
+    comma_text(
+        "datastore-endpoint",
+        "URL",
+        "sqlite://PATH, or the URLs of an etcd; SQLite in the data directory if unset",
+    )
+    .env("DATASTORE_ENDPOINT")
+    .secret()
+    .except(&[("postgres://", SQLITE_OR_ETCD), ("postgresql://", SQLITE_OR_ETCD), ("mysql://", SQLITE_OR_ETCD)]),
+    text("datastore-cafile", "FILE", "CA of the datastore").env("DATASTORE_CAFILE"),
+    text("datastore-certfile", "FILE", "Client certificate for the datastore").env("DATASTORE_CERTFILE"),
+    text("datastore-keyfile", "FILE", "Key of that certificate").env("DATASTORE_KEYFILE"),
+    switch("kine-tls", "Use TLS on the embedded datastore's socket")
+        .hidden()
+        .not_yet("leave it out, since only root can open that socket"),
+];
+
+const PARTS: &[Flag] = &[
+    comma_list("disable", "NAME", "Part to leave out: coredns, servicelb, traefik, local-storage or metrics-server"),
+    switch("disable-scheduler", "Run no scheduler"),
+    switch("disable-cloud-controller", "Run no cloud controller"),
+    switch("disable-kube-proxy", "Run no service proxy"),
+    switch("disable-network-policy", "Do not enforce NetworkPolicy objects"),
+    switch("disable-helm-controller", "Do not install HelmChart objects"),
+    switch("disable-agent", "Run no kubelet, so that this server is no node").hidden(),
+    switch("disable-apiserver", "Run no kube-apiserver")
+        .hidden()
+        .not_yet("leave it out, since a cluster has one server"),
+    switch("disable-controller-manager", "Run no controller manager").hidden(),
+    switch("disable-etcd", "Run no member of managed etcd").hidden().not_yet(OWN_ETCD),
+    arguments("kube-apiserver-arg", "Argument for kube-apiserver"),
+    arguments("kube-scheduler-arg", "Argument for the scheduler"),
+    arguments("kube-controller-manager-arg", "Argument for the controller manager").aliases(&["kube-controller-arg"]),
+    arguments("kube-cloud-controller-manager-arg", "Argument for the cloud controller")
+        .aliases(&["kube-cloud-controller-arg"])
+        .not_yet(NO_CLOUD_CONTROLLER),
+    arguments("etcd-arg", "Argument for managed etcd").not_yet(OWN_ETCD),
+    text("default-local-storage-path", "DIR", "Where local volumes are kept")
+        .derived("storage in the data directory", storage_path)
+        .not_yet("use hostPath volumes, or install a provisioner"),
+    text("system-default-registry", "REGISTRY", "Registry of the system's images")
+        .env("SYSTEM_DEFAULT_REGISTRY")
+        .not_yet("leave it out, since the system pulls no image"),
+    text("helm-job-image", "IMAGE", "Image that installs charts").not_yet("install charts with helm"),
+    switch("embedded-registry", "Share images between nodes").not_yet(IMAGE_ARCHIVES),
+    switch("supervisor-metrics", "Serve this process's metrics").not_yet("scrape kube-apiserver and the kubelet"),
+];
+
+const fn backup(flag: Flag) -> Flag {
+    flag.not_yet(COPY_TO_BACK_UP)
+}
+
+const ETCD: &[Flag] = &[
+    switch("etcd-expose-metrics", "Serve etcd's metrics beyond loopback").not_yet(OWN_ETCD),
+    switch("etcd-disable-snapshots", "Take no scheduled snapshots"),
+    backup(text("etcd-snapshot-name", "NAME", "Start of each snapshot's name").default("etcd-snapshot")),
+    backup(text("etcd-snapshot-schedule-cron", "CRON", "When to take snapshots").default("0 */12 * * *")),
+    backup(text("etcd-snapshot-retention", "COUNT", "Snapshots to keep").default("5")),
+    backup(text("etcd-snapshot-dir", "DIR", "Where snapshots are kept")),
+    backup(switch("etcd-snapshot-compress", "Compress snapshots")),
+    backup(text("etcd-snapshot-reconcile-interval", "DURATION", "How often snapshots are listed").default("10m")),
+    backup(switch("etcd-s3", "Copy snapshots to S3")),
+    backup(text("etcd-s3-endpoint", "HOST", "S3 endpoint").default("s3.amazonaws.com")),
+    backup(text("etcd-s3-endpoint-ca", "FILE", "CA of the S3 endpoint")),
+    backup(switch("etcd-s3-skip-ssl-verify", "Do not verify the S3 endpoint's certificate")),
+    backup(
+        text("etcd-s3-access-key", "KEY", "S3 access key").variable(Variable::Ambient("AWS_ACCESS_KEY_ID")).secret(),
+    ),
+    backup(
+        text("etcd-s3-secret-key", "KEY", "S3 secret key")
+            .variable(Variable::Ambient("AWS_SECRET_ACCESS_KEY"))
+            .secret(),
+    ),
+    backup(
+        text("etcd-s3-session-token", "TOKEN", "S3 session token")
+            .variable(Variable::Ambient("AWS_SESSION_TOKEN"))
+            .secret(),
+    ),
+    backup(text("etcd-s3-bucket", "NAME", "S3 bucket")),
+    backup(
+        text("etcd-s3-bucket-lookup-type", "TYPE", "How the bucket is addressed: auto, dns or path").default("auto"),
+    ),
+    backup(text("etcd-s3-region", "REGION", "S3 region").default("us-east-1")),
+    backup(text("etcd-s3-folder", "FOLDER", "Folder in the bucket")),
+    backup(text("etcd-s3-retention", "COUNT", "Snapshots to keep in S3").default("5")),
+    backup(text("etcd-s3-proxy", "URL", "Proxy for S3").secret()),
+    backup(text("etcd-s3-config-secret", "NAME", "Secret in kube-system that holds the S3 settings")),
+    backup(switch("etcd-s3-insecure", "Reach S3 over plain HTTP")),
+    backup(text("etcd-s3-timeout", "DURATION", "Time limit of an S3 request").default("5m")),
+];
+
+const REMOVED: &[Flag] = &[
+    comma_list("no-deploy", "NAME", "Part to leave out").gone("use --disable"),
+    switch("no-flannel", "Set up no pod network").gone("use --flannel-backend=none on the server"),
+    text("cluster-secret", "TOKEN", "Secret for joining").env("CLUSTER_SECRET").secret().gone("use --token"),
+    switch("disable-selinux", "Turn off SELinux in containerd").gone("SELinux is off unless --selinux is given"),
+];
+
+fn listen_port(resolved: &Resolved) -> Option<String> {
+    Some(crate::value::parse_port(resolved.text("https-listen-port")?).ok()?.to_string())
+}
+
+fn port_after_listen_port(resolved: &Resolved) -> Option<String> {
+    Some((listen_port(resolved)?.parse::<u32>().ok()? + 1).to_string())
+}
+
+fn dns_addresses(resolved: &Resolved) -> Option<String> {
+    let services: Ranges = resolved.get("service-cidr")?.texts().join(",").parse().ok()?;
+    Some(services.nth_addresses(DNS_ADDRESS_NUMBER).iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
+}
+
+fn storage_path(resolved: &Resolved) -> Option<String> {
+    Some(format!("{}/storage", resolved.text("data-dir")?.trim_end_matches('/')))
+}

@@ -1,0 +1,191 @@
+//! Merges the sources of settings. Weakest first: defaults, environment, files, command line.
+
+mod files;
+mod setting;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::ArgMatches;
+pub use setting::{Setting, Source, Value};
+pub(crate) use setting::{about, label};
+
+use crate::flags::{self, DefaultValue, Flag, Variable};
+use crate::value::{parse_number, quote};
+use crate::{Packaged, Problems, Program, Role};
+
+/// Environment variables.
+#[derive(Clone, Default)]
+pub struct Env(BTreeMap<OsString, OsString>);
+
+impl Env {
+    pub fn current() -> Self {
+        std::env::vars_os().collect()
+    }
+}
+
+impl<K: Into<OsString>, V: Into<OsString>> FromIterator<(K, V)> for Env {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
+        Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+/// Every flag of a role with its value as text. Nothing is checked yet but the files' syntax and the switches.
+#[derive(Clone, Debug)]
+pub struct Resolved {
+    role: Role,
+    program: Program,
+    settings: Vec<Setting>,
+    warnings: Vec<String>,
+    problems: Problems,
+}
+
+impl Resolved {
+    /// `matches` come from [`crate::command`]. What could not be read is kept in [`Self::problems`],
+    /// so that it is reported together with the mistakes that later checks find.
+    pub fn load(role: Role, matches: &ArgMatches, env: &Env, program: Program) -> Self {
+        let settings = flags::flags(role).map(|flag| Setting { flag, items: Vec::new() }).collect();
+        let mut resolved = Self { role, program, settings, warnings: Vec::new(), problems: Problems::new() };
+        let is_config = |flag: &Flag| flag.name == "config";
+
+        // As in k3s, this one variable beats the command line.
+        resolved.each(is_config, |setting| apply_command_line(setting, matches, role));
+        resolved.each(|_| true, |setting| apply_variable(setting, env));
+        resolved.apply_defaults(is_config);
+        resolved.apply_files();
+        resolved.each(|flag| !is_config(flag), |setting| apply_command_line(setting, matches, role));
+        resolved.apply_defaults(|flag| !matches!(flag.default, DefaultValue::Derived(..)));
+        resolved.apply_defaults(|_| true);
+        resolved.warn_of_what_has_no_effect();
+        resolved
+    }
+
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    pub fn program(&self) -> Program {
+        self.program
+    }
+
+    /// In the order of the help.
+    pub fn settings(&self) -> &[Setting] {
+        &self.settings
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Setting> {
+        self.settings.iter().find(|setting| setting.name() == name)
+    }
+
+    /// Things to tell the user that do not stop a start.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    pub fn problems(&self) -> &Problems {
+        &self.problems
+    }
+
+    pub(crate) fn text(&self, name: &str) -> Option<&str> {
+        self.get(name)?.text()
+    }
+
+    /// One line for each flag that asks for something this release cannot do.
+    pub(crate) fn refusals(&self) -> impl Iterator<Item = String> {
+        self.settings.iter().filter_map(|setting| {
+            let (flag, item) = (setting.flag, setting.items.last()?);
+            let ambient = matches!((flag.variable, &item.source), (Some(Variable::Ambient(_)), Source::Environment(_)));
+            if ambient || self.default_of(flag) == Some(setting.texts().join(",")) {
+                return None;
+            }
+            Some(format!("{} {}", label(flag.name, &item.source), flag.availability.refusal(&item.text)?))
+        })
+    }
+
+    fn each(&mut self, wanted: impl Fn(&Flag) -> bool, apply: impl Fn(&mut Setting) -> Result<(), String>) {
+        for setting in self.settings.iter_mut().filter(|setting| wanted(setting.flag)) {
+            if let Err(problem) = apply(setting) {
+                self.problems.push(problem);
+            }
+        }
+    }
+
+    fn default_of(&self, flag: &Flag) -> Option<String> {
+        match flag.default {
+            DefaultValue::None => None,
+            DefaultValue::Text(text) => Some(text.to_owned()),
+            DefaultValue::PerProgram(path) => Some(path(self.program).to_owned()),
+            DefaultValue::Derived(_, derive) => derive(self),
+        }
+    }
+
+    fn apply_defaults(&mut self, wanted: impl Fn(&Flag) -> bool) {
+        let unset = self.settings.iter().filter(|setting| setting.items.is_empty());
+        let defaults: BTreeMap<_, _> =
+            unset.filter_map(|setting| Some((setting.name(), self.default_of(setting.flag)?))).collect();
+        self.each(wanted, |setting| {
+            defaults.get(setting.name()).map_or(Ok(()), |text| setting.add(text, &Source::Default))
+        });
+    }
+
+    fn warn_of_what_has_no_effect(&mut self) {
+        let mut warnings = Vec::new();
+        // k3s also takes the name of any manifest here, so an unknown name is no error.
+        for item in self.get("disable").iter().flat_map(|setting| &setting.items) {
+            if item.text.parse::<Packaged>().is_err() {
+                let hint = match flags::nearest(&item.text, Packaged::NAMES.iter().copied()) {
+                    Some(name) => format!("did you mean {name}?"),
+                    None => format!("the parts are {}", Packaged::NAMES.join(", ")),
+                };
+                warnings.push(about(
+                    "disable",
+                    &item.source,
+                    format_args!("no part is named {}; {hint}", quote(&item.text)),
+                ));
+            }
+        }
+        if let Some(setting) = self.get("private-registry")
+            && let Some(path) = setting.text().filter(|path| *path == self.program.registries_file())
+            && let Some(refusal) = setting.flag.availability.refusal(path)
+            && Path::new(path).exists()
+        {
+            warnings.push(format!("{path} is not read, since --private-registry {refusal}"));
+        }
+        self.warnings.extend(warnings);
+    }
+}
+
+fn apply_variable(setting: &mut Setting, env: &Env) -> Result<(), String> {
+    let Some(variable) = setting.flag.variable else { return Ok(()) };
+    let value_of =
+        |name: &str| env.0.get(&OsString::from(name)).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty());
+    let Some((value, name)) = variable.names().into_iter().find_map(|name| Some((value_of(&name)?, name))) else {
+        return Ok(());
+    };
+    let (flag, source) = (setting.name(), Source::Environment(name));
+    let text = value.to_str().ok_or_else(|| about(flag, &source, "the value is not UTF-8 text; set it again"))?;
+    match variable {
+        Variable::Days(_) => {
+            let days = parse_number(text.trim()).map_err(|error| about(flag, &source, error))?;
+            setting.add(&format!("{}h", u64::from(days) * 24), &source)
+        }
+        _ => setting.add(text, &source),
+    }
+}
+
+fn apply_command_line(setting: &mut Setting, matches: &ArgMatches, role: Role) -> Result<(), String> {
+    let flag = setting.flag;
+    for text in matches.try_get_many::<String>(flag.name).ok().flatten().into_iter().flatten() {
+        // Go takes `-debug` for `--debug`. Here that reads as `-d ebug`, which must not become the data directory.
+        let word = flag.short.map(|short| format!("{short}{}", text.split('=').next().unwrap_or_default()));
+        if let Some(meant) = word.filter(|word| word.len() > 1).and_then(|word| flags::find(role, &word)) {
+            return Err(format!("-{0} has one dash; write --{0}", meant.name));
+        }
+        if text.trim().is_empty() && !flag.kind.is_repeatable() {
+            setting.items.clear(); // `--server=""` is the way to undo a file's value for one run.
+        }
+        setting.add(text, &Source::CommandLine)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,265 @@
+//! The settings that only a server has.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use super::node::{last_of_each, reachable_address, require_token};
+use super::reader::Reader;
+use super::types::*;
+use crate::value::{parse_address, parse_duration, parse_mode, parse_port};
+use crate::{Args, DatastoreEndpoint, ExtraArgs, Invalid, Layout, Problems, Resolved};
+
+const SHORTEST_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(60);
+
+/// A TCP port that the server or one of its children listens on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OwnPort {
+    pub port: u16,
+    /// Who listens, and the flag that moves it.
+    pub purpose: &'static str,
+}
+
+impl ServerSettings {
+    pub fn from(resolved: &Resolved, host: &HostFacts) -> Result<Self, Problems> {
+        let (settings, problems) = Self::best_effort(resolved, host);
+        problems.into_result(settings)
+    }
+
+    /// A value with a mistake is replaced by a harmless one, so that checks of the host can go on.
+    pub fn best_effort(resolved: &Resolved, host: &HostFacts) -> (Self, Problems) {
+        let mut reader = Reader::new(resolved);
+        let settings = Self::read(&mut reader, host);
+        check_combinations(&mut reader, &settings);
+        let ports = settings.ports();
+        for (place, first) in ports.iter().enumerate() {
+            for second in ports[place + 1..].iter().filter(|second| second.port == first.port) {
+                let (port, first, second) = (first.port, first.purpose, second.purpose);
+                reader.problems.push(format_args!("port {port} is for both {first} and {second}; move one of them"));
+            }
+        }
+        (settings, reader.problems)
+    }
+
+    /// Every port that will be listened on, after the `*-arg` overrides.
+    pub fn ports(&self) -> Vec<OwnPort> {
+        let Self { listen, disabled, control_plane, node, .. } = self;
+        let moved = |args: &ExtraArgs, key: &str, usual: u16| {
+            let args = args.merge(Args::new());
+            args.get(key).map_or(Some(usual), |value| value.rsplit(':').next()?.parse().ok()).unwrap_or(0)
+        };
+        let proxy = !disabled.agent && !disabled.kube_proxy;
+        let ports = [
+            (true, listen.https_port, "the API (--https-listen-port)"),
+            (listen.supervisor_port != listen.https_port, listen.supervisor_port, "the supervisor (--supervisor-port)"),
+            (!disabled.apiserver, listen.apiserver.port(), "kube-apiserver (--apiserver-port)"),
+            (
+                !disabled.controller_manager,
+                moved(&control_plane.controller_manager_args, "secure-port", CONTROLLER_MANAGER_PORT),
+                "the controller manager (--kube-controller-manager-arg secure-port)",
+            ),
+            (
+                !disabled.scheduler,
+                moved(&control_plane.scheduler_args, "secure-port", SCHEDULER_PORT),
+                "the scheduler (--kube-scheduler-arg secure-port)",
+            ),
+            (!disabled.agent, moved(&node.kubelet_args, "port", KUBELET_PORT), "the kubelet (--kubelet-arg port)"),
+            (
+                !disabled.agent,
+                moved(&node.kubelet_args, "healthz-port", 10248),
+                "the kubelet's health check (--kubelet-arg healthz-port)",
+            ),
+            (!disabled.agent, 10010, "containerd's streams"),
+            (
+                proxy,
+                moved(&node.kube_proxy_args, "metrics-bind-address", 10249),
+                "kube-proxy's metrics (--kube-proxy-arg metrics-bind-address)",
+            ),
+            (
+                proxy,
+                moved(&node.kube_proxy_args, "healthz-bind-address", 10256),
+                "kube-proxy's health check (--kube-proxy-arg healthz-bind-address)",
+            ),
+        ];
+        let used = ports.into_iter().filter(|(used, port, _)| *used && *port != 0);
+        used.map(|(_, port, purpose)| OwnPort { port, purpose }).collect()
+    }
+
+    fn read(reader: &mut Reader, host: &HostFacts) -> Self {
+        let AgentSettings { layout, logging, components, join, node, runtime } = AgentSettings::read(reader, host);
+        let control_plane = control_plane(reader);
+        let (network, ranges_are_usable) =
+            super::network::read(reader, host, &node, &control_plane.controller_manager_args);
+        let listen = listen(reader, &node, &network);
+        if ranges_are_usable {
+            check_families(reader, &listen, &node, &network);
+        }
+        Self {
+            datastore: datastore(reader, &layout),
+            kubeconfig: kubeconfig(reader),
+            disabled: disabled(reader),
+            agent_token: reader.token("agent-token", "agent-token-file"),
+            certificate_lifetime: reader.one("certificate-lifetime", lifetime).unwrap_or(Duration::from_hours(8760)),
+            layout,
+            logging,
+            components,
+            join,
+            node,
+            runtime,
+            listen,
+            network,
+            control_plane,
+        }
+    }
+}
+
+fn lifetime(text: &str) -> Result<Duration, Invalid> {
+    let lifetime = parse_duration(text)?;
+    if lifetime < SHORTEST_CERTIFICATE_LIFETIME {
+        return Err(Invalid::new(text, "leaves no time to renew; give 1m or more"));
+    }
+    Ok(lifetime)
+}
+
+fn control_plane(reader: &mut Reader) -> ControlPlane {
+    let provider = reader.parsed("secrets-encryption-provider").unwrap_or_default();
+    ControlPlane {
+        apiserver_args: reader.extra_args("kube-apiserver-arg"),
+        controller_manager_args: reader.extra_args("kube-controller-manager-arg"),
+        scheduler_args: reader.extra_args("kube-scheduler-arg"),
+        secrets_encryption: reader.on("secrets-encryption").then_some(provider),
+    }
+}
+
+fn in_primary_family(address: &IpAddr, network: &ClusterNetwork) -> bool {
+    address.is_ipv4() == network.services.primary().addr().is_ipv4()
+}
+
+fn listen(reader: &mut Reader, node: &Node, network: &ClusterNetwork) -> Listen {
+    let https_port = reader.one("https-listen-port", parse_port).unwrap_or(6443);
+    // k3s's help gives 0 as the default of these, so it is in people's files.
+    let mut port_or = |name: &str, usual: u16| match reader.text(name) {
+        Some("0") => usual,
+        _ => reader.one(name, parse_port).unwrap_or(usual),
+    };
+    let supervisor_port = port_or("supervisor-port", https_port);
+    let apiserver_port = port_or("apiserver-port", https_port.checked_add(1).unwrap_or(6444));
+    let advertise_port = port_or("advertise-port", https_port);
+    let apiserver_address = reader.one("apiserver-bind-address", parse_address).unwrap_or(network.loopback());
+    let own_address = node.external_ips.iter().chain(&node.ips).find(|ip| in_primary_family(ip, network)).copied();
+    Listen {
+        bind_address: node.bind_address,
+        https_port,
+        supervisor_port,
+        apiserver: SocketAddr::new(apiserver_address, apiserver_port),
+        advertise_address: reader.one("advertise-address", reachable_address).or(own_address),
+        advertise_port,
+        tls_sans: last_of_each(reader.all("tls-san", str::parse), Clone::clone),
+        tls_san_security: reader.on("tls-san-security"),
+    }
+}
+
+/// kube-apiserver exits unless the address it advertises is in the first Service range's family.
+fn check_families(reader: &mut Reader, listen: &Listen, node: &Node, network: &ClusterNetwork) {
+    let primary = network.services.primary();
+    let fix =
+        format!("is not in the family of the first --service-cidr, {primary}; give one that is, or change the ranges");
+    if let Some(address) = listen.advertise_address.filter(|address| !in_primary_family(address, network)) {
+        reader.complain("advertise-address", format_args!("{address} {fix}"));
+    }
+    if let Some(address) = node.ips.first().filter(|_| !node.ips.iter().any(|ip| in_primary_family(ip, network))) {
+        reader.complain("node-ip", format_args!("{address} {fix}"));
+    }
+    if let Some(problem) = listen.advertise_address.and_then(|address| network.node_address_problem(address)) {
+        reader.problems.push(problem);
+    }
+}
+
+fn datastore(reader: &mut Reader, layout: &Layout) -> Datastore {
+    let endpoint = match reader.parsed("datastore-endpoint") {
+        // k3s runs its datastore from the server directory.
+        Some(DatastoreEndpoint::Sqlite(path)) => {
+            DatastoreEndpoint::Sqlite(layout.server().join(path).components().collect())
+        }
+        Some(endpoint) => endpoint,
+        None => DatastoreEndpoint::Sqlite(layout.state_db()),
+    };
+    if reader.is_set("datastore-certfile") != reader.is_set("datastore-keyfile") {
+        reader.problems.push("--datastore-certfile and --datastore-keyfile belong together; give both or neither");
+    }
+    if matches!(endpoint, DatastoreEndpoint::Sqlite(_)) {
+        for name in ["datastore-cafile", "datastore-certfile"] {
+            if reader.is_set(name) {
+                reader
+                    .complain(name, "SQLite has no use for it; leave it out, or give an etcd as --datastore-endpoint");
+            }
+        }
+    }
+    Datastore {
+        endpoint,
+        ca_file: reader.existing_file("datastore-cafile"),
+        cert_file: reader.existing_file("datastore-certfile"),
+        key_file: reader.existing_file("datastore-keyfile"),
+        cluster_init: reader.on("cluster-init"),
+        etcd_args: reader.extra_args("etcd-arg"),
+        etcd_expose_metrics: reader.on("etcd-expose-metrics"),
+    }
+}
+
+fn kubeconfig(reader: &mut Reader) -> KubeconfigOutput {
+    let usual = std::path::PathBuf::from(reader.resolved.program().kubeconfig());
+    let path = reader.output_file("write-kubeconfig").unwrap_or_else(|| usual.clone());
+    KubeconfigOutput {
+        link: (path != usual).then_some(usual),
+        path,
+        mode: reader.one("write-kubeconfig-mode", parse_mode).unwrap_or(0o600),
+        group: reader.text("write-kubeconfig-group").map(str::to_owned),
+    }
+}
+
+fn disabled(reader: &Reader) -> Disabled {
+    Disabled {
+        agent: reader.on("disable-agent"),
+        apiserver: reader.on("disable-apiserver"),
+        controller_manager: reader.on("disable-controller-manager"),
+        scheduler: reader.on("disable-scheduler"),
+        etcd: reader.on("disable-etcd"),
+        cloud_controller: reader.on("disable-cloud-controller"),
+        kube_proxy: reader.on("disable-kube-proxy"),
+        network_policy: reader.on("disable-network-policy"),
+        helm_controller: reader.on("disable-helm-controller"),
+        // `Resolved` has warned of the other names.
+        packaged: reader.texts("disable").into_iter().filter_map(|name| name.parse().ok()).collect(),
+    }
+}
+
+fn check_combinations(reader: &mut Reader, settings: &ServerSettings) {
+    let ServerSettings { disabled, datastore, layout, .. } = settings;
+    let (joins, resets) = (reader.is_set("server"), reader.on("cluster-reset"));
+    let has_endpoint = reader.is_set("datastore-endpoint");
+    let rules = [
+        (
+            reader.is_set("cluster-reset-restore-path") && !resets,
+            "cluster-reset-restore-path",
+            "needs --cluster-reset; add it",
+        ),
+        (resets && joins, "cluster-reset", "cannot be used with --server; leave that out for the reset"),
+        (disabled.etcd && !joins, "disable-etcd", "needs --server; name a server that runs etcd"),
+        (disabled.etcd && has_endpoint, "disable-etcd", "cannot be used with --datastore-endpoint; leave one out"),
+        (
+            disabled.apiserver && has_endpoint,
+            "disable-apiserver",
+            "cannot be used with --datastore-endpoint; leave one out",
+        ),
+        (
+            datastore.cluster_init && !matches!(datastore.endpoint, DatastoreEndpoint::Sqlite(_)),
+            "cluster-init",
+            "cannot be used with an external --datastore-endpoint; leave one out",
+        ),
+    ];
+    for (_, name, complaint) in rules.into_iter().filter(|(broken, ..)| *broken) {
+        reader.problems.push(format!("{} {complaint}", reader.label(name)));
+    }
+    if joins {
+        require_token(reader, &layout.server_token());
+    }
+}

@@ -1,0 +1,296 @@
+//! Finished settings, grouped by who uses them. Paths are absolute and defaults are filled in.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::value::choices;
+use crate::{
+    DatastoreEndpoint, DnsName, ExtraArgs, Label, Layout, NodeName, PortRange, Ranges, San, Secret, ServerUrl, Taint,
+};
+
+pub const KUBELET_PORT: u16 = 10250;
+pub const CONTROLLER_MANAGER_PORT: u16 = 10257;
+pub const SCHEDULER_PORT: u16 = 10259;
+
+/// What the defaults need to know about the machine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostFacts {
+    pub hostname: String,
+    /// The machine has an IPv6 address to use and no IPv4 one.
+    pub ipv6_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerSettings {
+    pub layout: Layout,
+    pub logging: Logging,
+    pub components: Components,
+    pub join: Join,
+    pub node: Node,
+    pub runtime: Runtime,
+    pub listen: Listen,
+    pub network: ClusterNetwork,
+    pub control_plane: ControlPlane,
+    pub datastore: Datastore,
+    pub kubeconfig: KubeconfigOutput,
+    pub disabled: Disabled,
+    /// `--agent-token`, or the text of its file; trimmed.
+    pub agent_token: Option<Secret>,
+    pub certificate_lifetime: Duration,
+}
+
+impl ServerSettings {
+    /// Where this server's own processes reach its supervisor routes.
+    pub fn local_supervisor(&self) -> SocketAddr {
+        let bound = self.listen.bind_address.filter(|address| !address.is_unspecified());
+        SocketAddr::new(bound.unwrap_or(self.network.loopback()), self.listen.supervisor_port)
+    }
+
+    /// The settings with which this server joins itself; `None` with `--disable-agent`.
+    pub fn local_agent(&self, token: Secret) -> Option<AgentSettings> {
+        (!self.disabled.agent).then(|| AgentSettings {
+            layout: self.layout.clone(),
+            logging: self.logging.clone(),
+            components: self.components.clone(),
+            join: Join { servers: vec![self.local_supervisor().into()], token: Some(token), ..self.join.clone() },
+            node: self.node.clone(),
+            runtime: self.runtime.clone(),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AgentSettings {
+    pub layout: Layout,
+    pub logging: Logging,
+    pub components: Components,
+    pub join: Join,
+    pub node: Node,
+    pub runtime: Runtime,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Logging {
+    pub debug: bool,
+    /// `-v`, for the Kubernetes programs.
+    pub verbosity: u32,
+    /// `--vmodule`, for the Kubernetes programs.
+    pub vmodule: Option<String>,
+    /// `--log`: write here instead of standard error.
+    pub file: Option<PathBuf>,
+    pub also_to_stderr: bool,
+}
+
+choices! {
+    #[derive(Default)]
+    pub enum ComponentsSource {
+        #[default]
+        Auto = "auto",
+        Releases = "releases",
+        Packages = "packages",
+    }
+}
+
+/// Where the upstream programs come from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Components {
+    pub dir: Option<PathBuf>,
+    pub source: ComponentsSource,
+    /// Our copies of helper programs come before the host's on the children's `PATH`.
+    pub prefer_bundled_bin: bool,
+}
+
+/// How to reach and enter a cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Join {
+    /// `--server`, in order and without repeats. Empty on a first server.
+    pub servers: Vec<ServerUrl>,
+    /// `--token`, or the text of its file; trimmed and not parsed.
+    pub token: Option<Secret>,
+    pub server_ca_file: Option<PathBuf>,
+    pub lb_server_port: u16,
+    pub disable_apiserver_lb: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    /// `--node-name` or the host name, without the suffix that `with_node_id` asks for.
+    pub name: NodeName,
+    pub with_node_id: bool,
+    /// Each key once.
+    pub labels: Vec<Label>,
+    /// Each key and effect once.
+    pub taints: Vec<Taint>,
+    /// At most one of each family. Empty means: ask the host.
+    pub ips: Vec<IpAddr>,
+    pub external_ips: Vec<IpAddr>,
+    /// `--bind-address`, for the kubelet. `None` means every address.
+    pub bind_address: Option<IpAddr>,
+    pub resolv_conf: Option<PathBuf>,
+    pub protect_kernel_defaults: bool,
+    pub kubelet_args: ExtraArgs,
+    pub kube_proxy_args: ExtraArgs,
+}
+
+choices! {
+    #[derive(Default)]
+    pub enum Snapshotter {
+        #[default]
+        Overlayfs = "overlayfs",
+        Native = "native",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Runtime {
+    /// `None` when the user did not choose: overlayfs, where the file system allows it.
+    pub snapshotter: Option<Snapshotter>,
+    /// `None` means the built-in image.
+    pub pause_image: Option<String>,
+    pub nonroot_devices: bool,
+    /// Present when both the directory and the file exist.
+    pub image_credential_provider: Option<ImageCredentialProvider>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImageCredentialProvider {
+    pub bin_dir: PathBuf,
+    pub config: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listen {
+    /// `None` means every address, of both families.
+    pub bind_address: Option<IpAddr>,
+    pub https_port: u16,
+    /// Equal to `https_port` unless the supervisor's routes were moved.
+    pub supervisor_port: u16,
+    /// Where kube-apiserver itself listens: loopback and `https_port + 1` unless moved.
+    pub apiserver: SocketAddr,
+    /// `--advertise-address`, else an external, else a node address that was given. `None` means: ask the host.
+    pub advertise_address: Option<IpAddr>,
+    pub advertise_port: u16,
+    pub tls_sans: Vec<San>,
+    /// When true, names that clients ask for are never added to the serving certificate.
+    pub tls_san_security: bool,
+}
+
+choices! {
+    #[derive(Default)]
+    pub enum FlannelBackend {
+        None = "none",
+        #[default]
+        Vxlan = "vxlan",
+        HostGw = "host-gw",
+        WireguardNative = "wireguard-native",
+    }
+}
+
+choices! {
+    #[derive(Default)]
+    pub enum EgressMode {
+        Disabled = "disabled",
+        #[default]
+        Agent = "agent",
+        Pod = "pod",
+        Cluster = "cluster",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClusterNetwork {
+    pub pods: Ranges,
+    pub services: Ranges,
+    /// Inside the Service ranges.
+    pub dns: Vec<IpAddr>,
+    pub domain: DnsName,
+    pub node_ports: PortRange,
+    pub flannel_backend: FlannelBackend,
+    pub flannel_ipv6_masq: bool,
+    pub egress_mode: EgressMode,
+}
+
+impl ClusterNetwork {
+    /// `::1` when the Service ranges are IPv6 only.
+    pub fn loopback(&self) -> IpAddr {
+        if self.services.has_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+    }
+
+    /// The first address of each Service range; that of the primary one is the `kubernetes` Service's.
+    pub fn api_service_addresses(&self) -> Vec<IpAddr> {
+        self.services.nth_addresses(1)
+    }
+}
+
+choices! {
+    #[derive(Default)]
+    pub enum EncryptionProvider {
+        #[default]
+        Aescbc = "aescbc",
+        Secretbox = "secretbox",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ControlPlane {
+    pub apiserver_args: ExtraArgs,
+    pub controller_manager_args: ExtraArgs,
+    pub scheduler_args: ExtraArgs,
+    /// `Some` with `--secrets-encryption`.
+    pub secrets_encryption: Option<EncryptionProvider>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Datastore {
+    /// SQLite at [`Layout::state_db`] unless `--datastore-endpoint` is set.
+    pub endpoint: DatastoreEndpoint,
+    pub ca_file: Option<PathBuf>,
+    /// Set together with `key_file`, or not at all.
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub cluster_init: bool,
+    pub etcd_args: ExtraArgs,
+    pub etcd_expose_metrics: bool,
+}
+
+/// Where the admin kubeconfig goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KubeconfigOutput {
+    pub path: PathBuf,
+    /// The default path, when `path` is another: leave a link there.
+    pub link: Option<PathBuf>,
+    pub mode: u32,
+    /// A group's name or number.
+    pub group: Option<String>,
+}
+
+choices! {
+    /// What `--disable` can name.
+    pub enum Packaged {
+        Coredns = "coredns",
+        Servicelb = "servicelb",
+        Traefik = "traefik",
+        LocalStorage = "local-storage",
+        MetricsServer = "metrics-server",
+        Ccm = "ccm",
+        Rolebindings = "rolebindings",
+        Runtimes = "runtimes",
+    }
+}
+
+/// The parts that were turned off.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Disabled {
+    pub agent: bool,
+    pub apiserver: bool,
+    pub controller_manager: bool,
+    pub scheduler: bool,
+    pub etcd: bool,
+    pub cloud_controller: bool,
+    pub kube_proxy: bool,
+    pub network_policy: bool,
+    pub helm_controller: bool,
+    pub packaged: BTreeSet<Packaged>,
+}
