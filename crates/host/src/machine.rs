@@ -92,7 +92,8 @@ impl Machine {
                 && exists("sys/kernel/security/apparmor")
                 && exists("sbin/apparmor_parser"),
             oom_score_adj: text("proc/self/oom_score_adj").trim().parse().unwrap_or(0),
-            max_open_files: field(&limits, "Max open files").and_then(|row| row.split_whitespace().nth(1)?.parse().ok()),
+            max_open_files: field(&limits, "Max open files")
+                .and_then(|row| row.split_whitespace().nth(1)?.parse().ok()),
         }
     }
 
@@ -144,7 +145,11 @@ fn v1_controllers(memberships: &str) -> impl Iterator<Item = &str> {
 fn capabilities(status: &str) -> Capabilities {
     let mask = field(status, "CapEff:").and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or(0);
     let held = |bit: u32| mask & (1 << bit) != 0;
-    Capabilities { net_admin: held(CAP_NET_ADMIN), sys_admin: held(CAP_SYS_ADMIN), sys_resource: held(CAP_SYS_RESOURCE) }
+    Capabilities {
+        net_admin: held(CAP_NET_ADMIN),
+        sys_admin: held(CAP_SYS_ADMIN),
+        sys_resource: held(CAP_SYS_RESOURCE),
+    }
 }
 
 #[cfg(test)]
@@ -199,8 +204,11 @@ mod tests {
 
     #[test]
     fn every_problem_is_reported_at_once() {
-        let expected =
-            [Problem::MissingCapability("CAP_SYS_ADMIN"), Problem::MissingCapability("CAP_NET_ADMIN"), Problem::NoCgroups];
+        let expected = [
+            Problem::MissingCapability("CAP_SYS_ADMIN"),
+            Problem::MissingCapability("CAP_NET_ADMIN"),
+            Problem::NoCgroups,
+        ];
         assert_eq!(machine(&[]).problems(), expected);
     }
 }

@@ -1,0 +1,26 @@
+//! A node's pod network: CNI configuration, forwarding, masquerade and the service proxy.
+//!
+//! In order: [`ensure_fallback_address`] if the machine has no address, [`PodNetwork::prepare`], and, once the
+//! Node has its ranges, [`PodNetwork::configure_cni`] and [`KubeProxy::process`].
+
+mod cleanup;
+mod cni;
+mod error;
+mod kernel;
+mod kube_proxy;
+mod links;
+mod masquerade;
+mod pod_network;
+mod routes;
+mod tool;
+
+pub use cleanup::cleanup;
+pub use error::Error;
+pub use kube_proxy::KubeProxy;
+pub use links::{FALLBACK_BRIDGE, ensure_fallback_address, fallback_address};
+pub use pod_network::PodNetwork;
+
+#[cfg(test)]
+fn ranges(list: &str) -> Vec<ipnet::IpNet> {
+    list.split(',').map(|range| range.parse().unwrap()).collect()
+}

@@ -1,0 +1,28 @@
+use std::io;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Host(#[from] io::Error),
+
+    #[error("cannot {action}: {cause}")]
+    Netlink { action: String, cause: String },
+
+    #[error("cannot run {}: {cause}", program.display())]
+    CannotRun { program: PathBuf, cause: io::Error },
+
+    #[error("{} failed: {complaint}", program.display())]
+    Tool { program: PathBuf, complaint: String },
+
+    #[error("no link of this machine has the node's address {0}; correct --node-ip")]
+    NoSuchAddress(IpAddr),
+
+    #[error("the node has no pod range yet; the controller manager assigns one unless --allocate-node-cidrs is off")]
+    NoPodRange,
+}
+
+pub(crate) fn netlink_error<E: ToString>(action: impl Into<String>) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Netlink { action: action.into(), cause: cause.to_string() }
+}

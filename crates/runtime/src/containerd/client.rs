@@ -1,0 +1,95 @@
+//! The few calls that we make to containerd. Field numbers are those of its API and of the CRI.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use prost::Message;
+use tonic::client::Grpc;
+use tonic::metadata::MetadataValue;
+use tonic::transport::{Channel, Endpoint};
+use tonic_prost::ProstCodec;
+
+use crate::error::Error;
+use crate::{CONTAINERD_NAMESPACE, CONTAINERD_SOCKET};
+
+const PINNED_LABEL: &str = "io.cri-containerd.pinned";
+const PINNED: &str = "pinned";
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_REPLY_BYTES: usize = 16 << 20;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Image {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(btree_map = "string, string", tag = "2")]
+    labels: BTreeMap<String, String>,
+    /// An encoded descriptor. An update must carry one, also when it changes only a label.
+    #[prost(bytes = "vec", tag = "3")]
+    target: Vec<u8>,
+}
+
+impl Image {
+    pub fn is_pinned(&self) -> bool {
+        self.labels.get(PINNED_LABEL).is_some_and(|value| value == PINNED)
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct ListImagesResponse {
+    #[prost(message, repeated, tag = "1")]
+    images: Vec<Image>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct UpdateImageRequest {
+    #[prost(message, optional, tag = "1")]
+    image: Option<Image>,
+    #[prost(message, optional, tag = "2")]
+    update_mask: Option<FieldMask>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct FieldMask {
+    #[prost(string, repeated, tag = "1")]
+    paths: Vec<String>,
+}
+
+pub struct Client(Grpc<Channel>);
+
+impl Client {
+    /// Fails until the CRI plugin serves, which is later than the socket appears.
+    pub async fn connect() -> Result<Self, Error> {
+        let failed = |cause| Error::Containerd(format!("cannot connect to {CONTAINERD_SOCKET}: {cause}"));
+        let endpoint = Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}")).map_err(failed)?;
+        let channel = endpoint.timeout(CALL_TIMEOUT).connect().await.map_err(failed)?;
+        let mut client = Self(Grpc::new(channel).max_decoding_message_size(MAX_REPLY_BYTES));
+        client.call::<(), ()>("/runtime.v1.RuntimeService/Version", ()).await?;
+        Ok(client)
+    }
+
+    pub async fn images(&mut self) -> Result<Vec<Image>, Error> {
+        let reply: ListImagesResponse = self.call("/containerd.services.images.v1.Images/List", ()).await?;
+        Ok(reply.images)
+    }
+
+    /// The kubelet never collects a pinned image.
+    pub async fn set_pinned(&mut self, mut image: Image, pinned: bool) -> Result<(), Error> {
+        image.labels = pinned.then(|| (PINNED_LABEL.to_owned(), PINNED.to_owned())).into_iter().collect();
+        let update_mask = Some(FieldMask { paths: vec![format!("labels.{PINNED_LABEL}")] });
+        let request = UpdateImageRequest { image: Some(image), update_mask };
+        self.call("/containerd.services.images.v1.Images/Update", request).await
+    }
+
+    async fn call<Request, Reply>(&mut self, method: &'static str, message: Request) -> Result<Reply, Error>
+    where
+        Request: Message + 'static,
+        Reply: Message + Default + 'static,
+    {
+        let mut request = tonic::Request::new(message);
+        request.metadata_mut().insert("containerd-namespace", MetadataValue::from_static(CONTAINERD_NAMESPACE));
+        self.0.ready().await.map_err(|cause| Error::Containerd(cause.to_string()))?;
+        let reply = self.0.unary(request, PathAndQuery::from_static(method), ProstCodec::default()).await;
+        Ok(reply.map_err(|status| Error::Containerd(format!("{method}: {}", status.message())))?.into_inner())
+    }
+}
