@@ -1,0 +1,31 @@
+//! The cluster's front door: ends TLS, answers local routes, and passes the rest to kube-apiserver.
+//!
+//! This is a trust boundary. A caller must get the identity that kube-apiserver would have given it,
+//! or none. `identity` decides who is calling, `headers` keeps callers from saying so themselves,
+//! and `proxy` moves the bytes and knows nothing of either.
+
+pub mod body;
+mod connection;
+mod credentials;
+mod gateway;
+mod headers;
+mod identity;
+mod limits;
+mod policy;
+mod proxy;
+mod routes;
+mod session;
+mod status;
+mod strangers;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+pub use body::{Body, BoxError};
+pub use credentials::{Credentials, CredentialsError, Pem};
+pub use gateway::{Config, Gateway};
+pub use identity::Identity;
+pub use limits::Limits;
+pub use policy::{FRONT_PROXY_NAME, Policy};
+pub use routes::{Caller, Routes};
+pub use status::status;

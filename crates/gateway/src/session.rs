@@ -1,0 +1,156 @@
+//! Answers the requests of one connection.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use http::header::UPGRADE;
+use http::{Method, Request, Response, StatusCode, Version, request};
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use rustls::pki_types::CertificateDer;
+use tokio_util::sync::CancellationToken;
+
+use crate::gateway::Door;
+use crate::identity::{self, Judgement, Verdict, Verified};
+use crate::proxy::{Failure, Upgrade};
+use crate::status::{status, try_again};
+use crate::strangers::Seat;
+use crate::{Body, Caller, Credentials, body, headers};
+
+pub struct Session {
+    door: Arc<Door>,
+    address: SocketAddr,
+    presented: Vec<CertificateDer<'static>>,
+    /// The last judgement of `presented`, and the credentials that it was made under.
+    judged: Mutex<Option<(Arc<Credentials>, Judgement)>>,
+    upgrading: AtomicBool,
+    pub seat: Seat,
+    /// Cancelled when the caller had better connect anew.
+    pub spent: CancellationToken,
+}
+
+impl Session {
+    pub fn new(door: Arc<Door>, address: SocketAddr, presented: Vec<CertificateDer<'static>>, seat: Seat) -> Self {
+        let (judged, upgrading, spent) = Default::default();
+        Self { door, address, presented, judged, upgrading, seat, spent }
+    }
+
+    pub fn is_upgrading(&self) -> bool {
+        self.upgrading.load(Relaxed)
+    }
+
+    pub fn certificate_expiry(&self) -> Option<i64> {
+        match self.verdict() {
+            Verdict::Verified(verified) => Some(verified.expires),
+            _ => None,
+        }
+    }
+
+    /// Signatures are checked again only when the CAs change, or the clock passes some certificate's start or end.
+    fn verdict(&self) -> Verdict {
+        if self.presented.is_empty() {
+            return Verdict::Absent;
+        }
+        let config = &self.door.shared.config;
+        let (credentials, now) = (config.credentials.borrow().clone(), unix_now());
+        let mut judged = self.judged.lock();
+        judged.take_if(|(under, judgement)| !Arc::ptr_eq(under, &credentials) || !judgement.stands.contains(&now));
+        let (_, judgement) = judged.get_or_insert_with(|| {
+            let judgement = identity::judge(&self.presented, &credentials.client_cas, &config.policy, now);
+            if matches!(judgement.verdict, Verdict::Verified(_)) {
+                self.seat.prove();
+            }
+            (credentials, judgement)
+        });
+        judgement.verdict.clone()
+    }
+
+    pub async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
+        let busy = (!self.seat.is_proven()).then(|| self.seat.busy());
+        let is_http2 = request.version() == Version::HTTP_2;
+        self.upgrading.store(request.headers().contains_key(UPGRADE), Relaxed);
+
+        let response = match self.verdict() {
+            Verdict::Unfit(unfit) => status(StatusCode::UNAUTHORIZED, &unfit.to_string()),
+            Verdict::Verified(verified) => self.route(request, Some(&verified)).await,
+            Verdict::Absent => self.route(request, None).await,
+        };
+
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            self.upgrading.store(false, Relaxed);
+        }
+        // The caller may have a better certificate by now, which it can show only in a new handshake.
+        let certificate_failed = response.status() == StatusCode::UNAUTHORIZED && !self.presented.is_empty();
+        if certificate_failed || (is_http2 && fastrand::f64() < self.door.shared.config.policy.goaway_chance) {
+            self.spent.cancel();
+        }
+        match busy {
+            Some(busy) => response.map(|content| body::holding(content, busy)),
+            None => response,
+        }
+    }
+
+    async fn route(&self, request: Request<Incoming>, verified: Option<&Verified>) -> Response<Body> {
+        let (mut head, body) = request.into_parts();
+        let Some(routes) = self.door.routes.iter().find(|routes| routes.claims(&head)) else {
+            return self.forward(head, body, verified).await;
+        };
+        headers::remove_claims(&mut head.headers, &self.door.shared.config.policy);
+        let identity = verified.map(|verified| verified.identity.clone());
+        head.extensions.insert(Caller { address: self.address, identity });
+        routes.handle(Request::from_parts(head, body)).await
+    }
+
+    async fn forward(&self, mut head: request::Parts, body: Incoming, verified: Option<&Verified>) -> Response<Body> {
+        let shared = &self.door.shared;
+        if head.method == Method::CONNECT {
+            return status(StatusCode::METHOD_NOT_ALLOWED, "this is a Kubernetes API server, not a forward proxy");
+        }
+        if shared.config.upstream.is_some() && !shared.becomes_ready(verified.is_some()).await {
+            return try_again("kube-apiserver is not ready; `coracle status` on the server says what it waits for");
+        }
+        let generation = shared.generation();
+        let Some(lanes) = &generation.lanes else {
+            return try_again("this server runs no kube-apiserver; use one that does");
+        };
+
+        let upgrade = Upgrade::take(&mut head);
+        let identity = verified.map(|verified| &verified.headers);
+        headers::rewrite(&mut head.headers, &shared.config.policy, self.address.ip(), identity);
+        let has_token = headers::has_bearer_token(&head.headers);
+        let upstream = match verified {
+            Some(_) => &lanes.certified,
+            None if has_token && self.seat.is_proven() => &lanes.proven,
+            None => &lanes.unproven,
+        };
+        let outcome = match upgrade {
+            Some(upgrade) => Box::pin(upstream.upgrade(head, body, upgrade, self.door.shutdown.clone())).await,
+            None => upstream.send(head, body).await,
+        };
+
+        match outcome {
+            Ok(response) => {
+                if has_token && follows_authentication(response.status()) {
+                    self.seat.prove();
+                }
+                response
+            }
+            Err(Failure::NotDelivered(cause)) => try_again(&format!("cannot reach kube-apiserver: {cause}")),
+            Err(Failure::NoAnswer(cause)) => status(
+                StatusCode::BAD_GATEWAY,
+                &format!("kube-apiserver gave no answer, but may have acted on the request: {cause}"),
+            ),
+        }
+    }
+}
+
+fn follows_authentication(status: StatusCode) -> bool {
+    status.is_success() || status == StatusCode::FORBIDDEN || status == StatusCode::NOT_FOUND
+}
+
+pub fn unix_now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs().cast_signed())
+}
