@@ -62,7 +62,7 @@ async fn from_distribution(machine: &Machine, writer: &Writer) -> Result<(), Err
     let mut packages = apt.closure("nftables").await.map_err(Error::Packages)?;
     // The C library must stay the one that matches the host's loader.
     packages.retain(|name| name == "nftables" || (name.starts_with("lib") && name != "libc6"));
-    let tree = apt.unpack(&packages).await.map_err(Error::Packages)?;
+    let tree = apt.unpack(&packages).await.map_err(Error::Packages)?.tree;
 
     let mut draft = writer.draft(Program::Nft)?;
     let nft = tree.join("usr/sbin/nft");

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, sync::LazyLock};
 
 use serde::Deserialize;
 
-use crate::Program;
+use crate::{
+    Program,
+    probe::{at_least, in_series},
+};
 
 pub const KUBERNETES_VERSION: &str = "1.34.3";
 
@@ -14,7 +17,6 @@ pub(crate) static PINS: LazyLock<Pins> =
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct Pins {
-    pub debian_suite: String,
     pub nft_minimum: String,
     #[serde(rename = "project")]
     projects: Vec<Project>,
@@ -40,17 +42,32 @@ struct Release {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Package {
-    pub client: Client,
+    pub from: Repository,
     pub series: String,
+    pub minimum: Option<String>,
     pub folder: String,
     programs: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Client {
-    Conda,
-    Apt,
+impl Package {
+    pub fn accepts(&self, version: &str) -> bool {
+        in_series(version, &self.series) && self.minimum.as_ref().is_none_or(|minimum| at_least(version, minimum))
+    }
+
+    /// The versions that it accepts, in words.
+    pub fn range(&self) -> String {
+        match &self.minimum {
+            Some(minimum) => format!("{minimum} or a later {}.x", self.series),
+            None => self.series.clone(),
+        }
+    }
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Repository {
+    CondaForge,
+    Debian(String),
 }
 
 /// One program's row of the pin file.
@@ -97,7 +114,7 @@ pub fn pinned_versions() -> Vec<(&'static str, String)> {
         if package.series == *version {
             version.clone()
         } else {
-            format!("{version} ({}.x from packages)", package.series)
+            format!("{version} (from packages: {})", package.range())
         }
     };
     let pinned = PINS.projects.iter().map(|project| (project.name.as_str(), describe(project)));
@@ -120,9 +137,16 @@ mod tests {
     }
 
     #[test]
-    fn both_sources_give_one_containerd_series() {
-        let project = Pin::of(Program::Containerd).unwrap().project;
-        assert!(crate::probe::in_series(&project.version, &project.package.series));
+    fn both_sources_give_one_series() {
+        for project in &PINS.projects {
+            assert!(project.package.accepts(&project.version), "{}", project.name);
+        }
+    }
+
+    #[test]
+    fn cni_plugins_without_nftables_are_refused() {
+        let package = &Pin::of(Program::Cni).unwrap().project.package;
+        assert_eq!(["1.3.0", "1.6.0", "1.12.1", "2.0.0"].map(|v| package.accepts(v)), [false, true, true, false]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //! our own. Nothing is installed, root is not needed, and the machine's lists may be stale or absent.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     fs,
     path::{Path, PathBuf},
@@ -9,6 +10,7 @@ use std::{
 
 use tokio::process::Command;
 
+use super::Unpacked;
 use crate::{
     machine::Machine,
     probe::{CLIENT_LIMIT, run},
@@ -115,16 +117,19 @@ impl Apt {
     }
 
     /// Downloads the packages, which apt checks against its signed lists, and unpacks them into one tree.
-    pub async fn unpack(self, packages: &[String]) -> Result<PathBuf, String> {
+    pub async fn unpack(self, packages: &[String]) -> Result<Unpacked, String> {
         let downloaded = run(self.command().args(["-q", "download"]).args(packages), CLIENT_LIMIT).await;
         downloaded.map_err(|cause| self.explain(cause))?;
         let tree = self.dir.join("tree");
+        let mut versions = BTreeMap::new();
         let unreadable = |error| format!("cannot read {}: {error}", self.dir.display());
         for deb in fs::read_dir(self.dir.join("debs")).map_err(unreadable)? {
             let deb = deb.map_err(unreadable)?.path();
+            let identity = run(Command::new(&self.dpkg_deb).arg("--show").arg(&deb), CLIENT_LIMIT).await?;
+            versions.extend(identity.trim().split_once('\t').map(|(name, version)| (name.into(), version.into())));
             run(Command::new(&self.dpkg_deb).arg("--extract").arg(deb).arg(&tree), CLIENT_LIMIT).await?;
         }
-        Ok(tree)
+        Ok(Unpacked { tree, versions })
     }
 }
 

@@ -3,21 +3,28 @@
 pub(crate) mod apt;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     env,
     path::{Path, PathBuf},
 };
 
+use futures::future::join_all;
 use tokio::process::Command;
 
 use crate::{
     Error, Program, Progress,
     cache::{Draft, Writer},
     machine::Machine,
-    pins::{Client, PINS, Pin},
+    pins::{Pin, Repository},
     probe::{self, CLIENT_LIMIT, VERSION_LIMIT, run},
     reported,
 };
+
+pub(crate) struct Unpacked {
+    pub tree: PathBuf,
+    /// The version of each Debian package in it.
+    versions: BTreeMap<String, String>,
+}
 
 /// Whether this machine has both clients, and apt can verify Debian's packages.
 pub(crate) fn are_usable(machine: &Machine) -> bool {
@@ -31,46 +38,54 @@ pub(crate) async fn install(
     writer: &Writer,
     progress: &dyn Progress,
 ) -> Result<(), Error> {
-    let with = |client| install_with(client, pins, machine, writer, progress);
-    let (conda, apt) = tokio::join!(with(Client::Conda), with(Client::Apt));
-    match (conda, apt) {
-        (Err(Error::Packages(conda)), Err(Error::Packages(apt))) => Err(Error::Packages(format!("{conda}; {apt}"))),
-        (conda, apt) => conda.and(apt),
+    let mut by_repository: BTreeMap<&Repository, Vec<Pin>> = BTreeMap::new();
+    for &pin in pins {
+        by_repository.entry(&pin.project.package.from).or_default().push(pin);
     }
+    let mut installs = Vec::new();
+    for (repository, pins) in by_repository {
+        installs.push(install_from(repository, pins, machine, writer, progress));
+    }
+    let mut causes = Vec::new();
+    for outcome in join_all(installs).await {
+        match outcome {
+            Err(Error::Packages(cause)) => causes.push(cause),
+            other => other?,
+        }
+    }
+    causes.dedup();
+    if causes.is_empty() { Ok(()) } else { Err(Error::Packages(causes.join("; "))) }
 }
 
-async fn install_with(
-    client: Client,
-    pins: &[Pin],
+async fn install_from(
+    repository: &Repository,
+    pins: Vec<Pin>,
     machine: &Machine,
     writer: &Writer,
     progress: &dyn Progress,
 ) -> Result<(), Error> {
-    let pins: Vec<Pin> = pins.iter().copied().filter(|pin| pin.project.package.client == client).collect();
-    if pins.is_empty() {
-        return Ok(());
-    }
     let mut projects: Vec<_> = pins.iter().map(|pin| pin.project.name.as_str()).collect();
     projects.dedup();
-    let origin = if client == Client::Conda { "conda-forge" } else { "Debian" };
+    let origin = if *repository == Repository::CondaForge { "conda-forge" } else { "Debian" };
     let item = format!("{} from {origin}", projects.join(", "));
     progress.start(&item, None);
     let work = async {
         let scratch = writer.scratch()?;
-        let tree = match client {
-            Client::Conda => from_conda(&pins, machine, scratch.path(), &writer.cache.entry(Program::Runc)).await,
-            Client::Apt => from_debian(&pins, machine, scratch.path()).await,
+        let dir = scratch.path();
+        let unpacked = match repository {
+            Repository::CondaForge => from_conda(&pins, machine, dir, &writer.cache.entry(Program::Runc)).await,
+            Repository::Debian(suite) => from_debian(&pins, machine, dir, suite).await,
         };
-        let tree = tree.map_err(Error::Packages)?;
+        let unpacked = unpacked.map_err(Error::Packages)?;
         for &pin in &pins {
-            keep(pin, &tree, origin, writer).await?;
+            keep(pin, &unpacked, origin, writer).await?;
         }
         Ok(())
     };
     reported(progress, &item, work.await)
 }
 
-async fn from_conda(pins: &[Pin], machine: &Machine, scratch: &Path, runc_entry: &Path) -> Result<PathBuf, String> {
+async fn from_conda(pins: &[Pin], machine: &Machine, scratch: &Path, runc_entry: &Path) -> Result<Unpacked, String> {
     let mut command = Command::new(machine.which("micromamba").ok_or("micromamba is not on the PATH")?);
     let tree = scratch.join("conda");
     let specs: BTreeSet<_> =
@@ -83,18 +98,17 @@ async fn from_conda(pins: &[Pin], machine: &Machine, scratch: &Path, runc_entry:
         command.env("HOME", scratch);
     }
     run(&mut command, CLIENT_LIMIT).await?;
-    Ok(tree)
+    Ok(Unpacked { tree, versions: BTreeMap::new() })
 }
 
-async fn from_debian(pins: &[Pin], machine: &Machine, scratch: &Path) -> Result<PathBuf, String> {
+async fn from_debian(pins: &[Pin], machine: &Machine, scratch: &Path, suite: &str) -> Result<Unpacked, String> {
     let names: BTreeSet<_> = pins.iter().map(|pin| pin.package_name.to_owned()).collect();
-    apt::Apt::of_debian(machine, scratch, &PINS.debian_suite).await?.unpack(&Vec::from_iter(names)).await
+    apt::Apt::of_debian(machine, scratch, suite).await?.unpack(&Vec::from_iter(names)).await
 }
 
 /// Copies a program out of `tree`, and installs it if it runs there and has the pinned version.
-async fn keep(pin: Pin, tree: &Path, origin: &str, writer: &Writer) -> Result<(), Error> {
+async fn keep(pin: Pin, Unpacked { tree, versions }: &Unpacked, origin: &str, writer: &Writer) -> Result<(), Error> {
     let Pin { program, project, package_name } = pin;
-    let series = &project.package.series;
     let mut draft = writer.draft(program)?;
     let mut printed = String::new();
     for name in program.files() {
@@ -109,10 +123,12 @@ async fn keep(pin: Pin, tree: &Path, origin: &str, writer: &Writer) -> Result<()
         }
         printed = try_out(&draft, &draft.dir.join("bin").join(name), program).await?;
     }
-    // conda-forge's CNI plugins do not know their version, so the package's own has to do.
-    let version = if program == Program::Cni { series } else { probe::version_in(&printed).unwrap_or("unknown") };
-    if !probe::in_series(version, series) {
-        return Err(Error::Packages(format!("{origin}'s {program} is version {version}, and {series} is needed")));
+    // Debian's CNI plugins do not know their version, so the package's has to do.
+    let stated = if program == Program::Cni { versions.get(package_name) } else { Some(&printed) };
+    let version = stated.and_then(|text| probe::version_in(text)).unwrap_or("unknown");
+    if !project.package.accepts(version) {
+        let range = project.package.range();
+        return Err(Error::Packages(format!("{origin}'s {program} is version {version}, and {range} is needed")));
     }
     draft.install(format!("{origin} {package_name} {version}")).await
 }

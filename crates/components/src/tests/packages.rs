@@ -24,6 +24,7 @@ fn libraries(file: &Path) -> String {
 /// Uses the user's cache, which the cluster tests share.
 #[tokio::test]
 async fn every_program_runs_through_an_export_with_no_environment() {
+    assert!(crate::packages::are_usable(&Machine::from_env()), "these tests need Debian, with micromamba on the PATH");
     // Spawned, because callers rely on being able to.
     let fetched = tokio::spawn(async { resolve(&from_packages(Program::ALL), &Quiet).await });
     let dir = tempfile::tempdir().unwrap();
@@ -75,8 +76,11 @@ async fn debian_packages_are_fetched_where_apt_was_never_updated() {
     script(&world.at("path/apt-get"), &format!("exec {apt_get:?} -o Dir::State::Lists={lists:?} \"$@\""));
     world.machine.path.extend(real.path);
 
-    let components = world.resolve(&from_packages(&[Program::Etcdctl])).await.unwrap();
-    assert_says(&output(Command::new(components.path(Program::Etcdctl)).arg("version")), &["3.5."]);
+    let components = world.resolve(&from_packages(&[Program::Cni])).await.unwrap();
+    assert_says(
+        &output(Command::new(components.cni_dir().join("portmap")).env("CNI_COMMAND", "VERSION")),
+        &["\"1.1.0\""],
+    );
     assert_eq!(fs::read_dir(lists).unwrap().count(), 0);
 }
 
