@@ -10,11 +10,11 @@ use crate::images::pause;
 use crate::{CONTAINERD_SOCKET, CONTAINERD_STATE, STREAM_PORT};
 
 /// Each would probe the machine at start or wake on a timer, and Kubernetes uses none.
-const UNUSED_PLUGINS: [&str; 10] = [
+/// The old `runtime.v1.linux` is unused too, but the tasks service does not load without it.
+const UNUSED_PLUGINS: [&str; 9] = [
     "io.containerd.internal.v1.opt",
     "io.containerd.internal.v1.restart",
     "io.containerd.internal.v1.tracing",
-    "io.containerd.runtime.v1.linux",
     "io.containerd.snapshotter.v1.aufs",
     "io.containerd.snapshotter.v1.blockfile",
     "io.containerd.snapshotter.v1.btrfs",
