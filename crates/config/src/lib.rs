@@ -14,6 +14,8 @@ mod layout;
 mod problems;
 mod resolve;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod value;
 
 pub use extra_args::{Args, ExtraArg, ExtraArgs};
