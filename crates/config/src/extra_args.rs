@@ -95,10 +95,10 @@ impl FromStr for ExtraArg {
             _ => (key, Placement::Replace),
         };
         if key.is_empty() || !key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
-            return Err(Invalid::new(given, "is not an argument; write key=value, such as max-pods=200"));
+            return Err(Invalid::new(key, "is not an argument's name; write key=value, such as max-pods=200"));
         }
         if value.contains('\0') {
-            return Err(Invalid::new(given, "holds a NUL character; remove it"));
+            return Err(Invalid::new(key, "has a NUL character in its value; remove it"));
         }
         // Kubernetes's programs read `_` in a flag's name as `-`, so both must override the same default.
         Ok(Self { key: key.replace('_', "-"), placement, value: value.to_owned() })

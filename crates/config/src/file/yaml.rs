@@ -96,16 +96,35 @@ fn entries_of(node: &Node) -> Result<Vec<Entry>, Fault> {
 /// Puts the usual causes in words; the parser's own message names only the symptom.
 fn explain(error: &ScanError, text: &str) -> Fault {
     let line = error.marker().line();
-    let source = text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+    // The parser often stumbles one line after the cause, so look at that line too.
+    let so_far: Vec<_> = (1..).zip(text.lines()).take(line).collect();
+    let is_content = |source: &str| !source.trim().is_empty() && !source.trim_start().starts_with('#');
+    let mut suspects = so_far.into_iter().rev().filter(|(_, source)| is_content(source)).take(2);
+    let known = suspects.find_map(|(line, source)| Some(Fault { line, message: usual_cause(source)?.to_owned() }));
+    known.unwrap_or_else(|| Fault {
+        line,
+        message: format!(
+            "not valid YAML ({}); check the indentation, and quote values that hold punctuation",
+            error.info()
+        ),
+    })
+}
+
+fn usual_cause(source: &str) -> Option<&'static str> {
     let indentation = &source[..source.len() - source.trim_start().len()];
-    let message = if indentation.contains('\t') {
-        "this line is indented with a tab, which YAML forbids; use spaces".to_owned()
+    let is_name = |key: &str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "-+".contains(c));
+    let lacks_space = |(key, rest): (&str, &str)| is_name(key) && rest.starts_with(|c: char| !c.is_whitespace());
+    if indentation.contains('\t') {
+        Some("this line is indented with a tab, which YAML forbids; use spaces")
     } else if source.contains('\u{a0}') {
-        "this line has a no-break space, as text copied from a web page often does; use plain spaces".to_owned()
+        Some("this line has a no-break space, as text copied from a web page often does; use plain spaces")
+    } else if source.starts_with("```") {
+        Some("this line is a Markdown code fence; remove it, and the one that closes it")
+    } else if source.split_once(':').is_some_and(lacks_space) {
+        Some("this line has no space after its colon; add one")
     } else {
-        format!("not valid YAML ({}); check the indentation, and quote values that hold punctuation", error.info())
-    };
-    Fault { line, message }
+        None
+    }
 }
 
 struct Open {

@@ -165,10 +165,10 @@ const LISTEN: &[Flag] = &[
 ];
 
 const NETWORK: &[Flag] = &[
-    comma_list("cluster-cidr", "RANGE", "Addresses for pods; fd00:42::/56 by default on an IPv6 node")
-        .default("10.42.0.0/16"),
-    comma_list("service-cidr", "RANGE", "Addresses for Services; fd00:43::/112 by default on an IPv6 node")
-        .default("10.43.0.0/16"),
+    comma_list("cluster-cidr", "RANGE", "Addresses for pods")
+        .derived("10.42.0.0/16, or fd00:42::/56 on an IPv6 node", |r| by_family(r, "10.42.0.0/16", "fd00:42::/56")),
+    comma_list("service-cidr", "RANGE", "Addresses for Services")
+        .derived("10.43.0.0/16, or fd00:43::/112 on an IPv6 node", |r| by_family(r, "10.43.0.0/16", "fd00:43::/112")),
     comma_list("cluster-dns", "ADDRESS", "Address of the cluster's DNS Service")
         .derived("address 10 of each Service range", dns_addresses),
     text("cluster-domain", "DOMAIN", "The cluster's DNS domain").default("cluster.local"),
@@ -317,6 +317,12 @@ fn listen_port(resolved: &Resolved) -> Option<String> {
 
 fn port_after_listen_port(resolved: &Resolved) -> Option<String> {
     Some((listen_port(resolved)?.parse::<u32>().ok()? + 1).to_string())
+}
+
+/// Without `--node-ip` the host has the last word, when the typed settings are made.
+fn by_family(resolved: &Resolved, ipv4: &str, ipv6: &str) -> Option<String> {
+    let first = resolved.get("node-ip")?.items.first().and_then(|item| crate::value::parse_address(&item.text).ok());
+    Some(if first.is_some_and(|address| address.is_ipv6()) { ipv6 } else { ipv4 }.to_owned())
 }
 
 fn dns_addresses(resolved: &Resolved) -> Option<String> {

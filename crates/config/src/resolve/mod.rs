@@ -56,6 +56,8 @@ impl Resolved {
         resolved.apply_files();
         resolved.each(|flag| !is_config(flag), |setting| apply_command_line(setting, matches, role));
         resolved.apply_defaults(|flag| !matches!(flag.default, DefaultValue::Derived(..)));
+        // Twice, since the DNS address follows from a range that is itself derived.
+        resolved.apply_defaults(|_| true);
         resolved.apply_defaults(|_| true);
         resolved.warn_of_what_has_no_effect();
         resolved

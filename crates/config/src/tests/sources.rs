@@ -62,6 +62,12 @@ fn a_blank_in_a_drop_in_changes_nothing_and_an_empty_list_clears() {
 }
 
 #[test]
+fn reported_defaults_follow_the_flags_that_they_depend_on() {
+    let resolved = Machine::new("node-ip: 2001:db8::1\nhttps-listen-port: 7443").server("");
+    assert_eq!([texts(&resolved, "cluster-dns"), texts(&resolved, "apiserver-port")], [["fd00:43::a"], ["7444"]]);
+}
+
+#[test]
 fn scalars_are_read_as_written() {
     for text in ["0644", "1e3", "012", "0x1F", "1_000", "1.10", "no", "2024-01-02", "12:30", "123456789012345678901234"]
     {
@@ -97,6 +103,9 @@ fn a_mistake_in_a_file_names_its_line_and_never_the_secret() {
         ("debug: true\ntoken: \"hunter2", "config.yaml:2: not valid YAML"),
         ("token:hunter2", "config.yaml:1: expected `flag-name: value`"),
         ("debug: true\ntoken: !hunter2", "config.yaml:2: a value starts with '!'"),
+        ("token:hunter2\n# note\ndebug: true", "config.yaml:1: this line has no space after its colon"),
+        ("token:\u{a0}hunter2\ndebug: true", "config.yaml:1: this line has a no-break space"),
+        ("```yaml\ntoken: hunter2\n```", "config.yaml:1: this line is a Markdown code fence"),
         ("token: &hunter2", "starts with '&'"),
         ("token: *hunter2", "config.yaml:1: not valid YAML"),
         ("token: {hunter2}", "config.yaml:1): takes one TOKEN"),
