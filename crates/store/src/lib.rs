@@ -1,0 +1,23 @@
+//! etcd's v3 API over SQL.
+//!
+//! The database holds a log of changes. Memory holds an index of that log, without the values. One thread writes:
+//! it evaluates every waiting request against the index, commits them together, and only then makes them visible.
+
+mod backend;
+mod change;
+mod compaction;
+mod endpoint;
+mod error;
+mod eval;
+mod grpc;
+mod index;
+mod lease;
+mod state;
+mod store;
+mod validate;
+mod watch;
+mod writer;
+
+pub use endpoint::{Endpoint, EndpointError};
+pub use error::{OpenError, ServeError};
+pub use store::{Options, Stats, Store};

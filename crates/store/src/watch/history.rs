@@ -1,0 +1,73 @@
+//! Events from the database, for a watcher that is behind the ring.
+
+use std::ops::ControlFlow::{Break, Continue};
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::{Page, RESPONSE_BYTES, to_event};
+use crate::backend::Reader;
+use crate::change::{KeyRange, Record};
+use crate::error::Error;
+use crate::state::Shared;
+
+/// With these, one page holds a reader only briefly.
+const SCANNED_ROWS: usize = 10_000;
+const MATCHED_ROWS: usize = 1000;
+
+pub(super) struct Query {
+    pub range: KeyRange,
+    pub from: i64,
+    pub to: i64,
+    pub with_previous: bool,
+}
+
+pub(super) fn page(shared: &Shared, reader: &mut dyn Reader, query: &Query) -> Result<Page, Error> {
+    let compacted = || shared.state.read().compacted;
+    loop {
+        let before = compacted();
+        if query.from < before {
+            return Err(Error::Compacted);
+        }
+        let page = read(shared, reader, query, before);
+        // A compaction that reached this page meanwhile may have taken rows from under it.
+        let after = compacted();
+        if after == before || after < query.from {
+            return page;
+        }
+    }
+}
+
+fn read(shared: &Shared, reader: &mut dyn Reader, query: &Query, compacted: i64) -> Result<Page, Error> {
+    let mut matched = Vec::new();
+    let (mut scanned, mut last, mut through) = (0, 0, query.to);
+    reader.changes(query.from..=query.to, &mut |key, record| {
+        if record.revision() > last && (scanned >= SCANNED_ROWS || matched.len() >= MATCHED_ROWS) {
+            through = last;
+            return Break(());
+        }
+        (scanned, last) = (scanned + 1, record.revision());
+        if query.range.contains(key) {
+            matched.push((Bytes::copy_from_slice(key), record));
+        }
+        Continue(())
+    })?;
+
+    let mut value = |record: Record| -> Result<Bytes, Error> {
+        reader.values(&[record.position])?.pop().flatten().ok_or_else(|| Error::missing_value(record.revision()))
+    };
+    let (mut events, mut size, mut last) = (Vec::new(), 0, 0);
+    for (key, record) in matched {
+        if size >= RESPONSE_BYTES && record.revision() > last {
+            return Ok(Page { events, through: last });
+        }
+        last = record.revision();
+        let wanted = query.with_previous && last > compacted;
+        let previous = wanted.then(|| shared.state.read().index.get(&key, last - 1)).flatten();
+        let previous = previous.map(|record| value(record).map(|value| (record, value))).transpose()?;
+        let event = to_event(key, record, if record.is_live() { value(record)? } else { Bytes::new() }, previous);
+        size += event.encoded_len();
+        events.push(event);
+    }
+    Ok(Page { events, through })
+}
