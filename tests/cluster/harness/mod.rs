@@ -1,0 +1,32 @@
+//! Drives the built `coracle` through `coracle sandbox`. Everything blocks, and panics on failure unless its name
+//! starts with `try_`.
+
+mod command;
+mod host;
+mod image;
+mod limiter;
+mod sandbox;
+
+use std::time::{Duration, Instant};
+
+pub use command::{Background, CORACLE, Outcome, coracle, try_coracle};
+pub use host::Host;
+pub use image::{BUSYBOX, busybox_image, busybox_program};
+pub use sandbox::{Sandbox, shared};
+
+/// Long enough for anything quick, even on a machine that is heavily loaded.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Repeats `attempt` until it succeeds, and panics with its last complaint once `limit` has passed.
+#[track_caller]
+pub fn eventually<T>(what: &str, limit: Duration, mut attempt: impl FnMut() -> Result<T, String>) -> T {
+    let started = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return value,
+            Err(complaint) if started.elapsed() > limit => panic!("waited {limit:?} for {what}: {complaint}"),
+            Err(_) => {}
+        }
+        std::thread::sleep((started.elapsed() / 5).clamp(Duration::from_millis(20), Duration::from_secs(1)));
+    }
+}

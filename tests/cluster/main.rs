@@ -1,0 +1,4 @@
+//! Whole-cluster tests, which drive the built binary on sandbox hosts. They need root.
+
+pub mod harness;
+mod sandbox;
