@@ -1,0 +1,49 @@
+//! Kubeconfigs with one cluster, one user and one context, all named `default`.
+
+use std::path::Path;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use coracle_host::fs;
+
+use crate::{Error, Pair};
+
+/// For a program on this machine. It names the files, so the program finds a renewed certificate there.
+pub fn write_referring(path: &Path, server: &str, ca: &Path, identity: &Pair) -> Result<(), Error> {
+    let quoted = |path: &Path| serde_json::Value::from(path.to_string_lossy()).to_string();
+    let text = render(server, "", [ca, &identity.certificate, &identity.key].map(quoted));
+    fs::write_if_changed(path, text, 0o600)?;
+    Ok(())
+}
+
+/// For a person, who may copy it to another machine.
+pub fn embedding(server: &str, ca: &Path, identity: &Pair) -> Result<String, Error> {
+    let encoded = |path: &Path| fs::read(path).map(|content| STANDARD.encode(content));
+    Ok(render(server, "-data", [encoded(ca)?, encoded(&identity.certificate)?, encoded(&identity.key)?]))
+}
+
+/// Laid out as kubectl writes it, since scripts edit these files with `sed`.
+fn render(server: &str, suffix: &str, [ca, certificate, key]: [String; 3]) -> String {
+    format!(
+        "\
+apiVersion: v1
+clusters:
+- cluster:
+    certificate-authority{suffix}: {ca}
+    server: {server}
+  name: default
+contexts:
+- context:
+    cluster: default
+    user: default
+  name: default
+current-context: default
+kind: Config
+users:
+- name: default
+  user:
+    client-certificate{suffix}: {certificate}
+    client-key{suffix}: {key}
+"
+    )
+}
