@@ -67,6 +67,7 @@ impl<'a> Eval<'a> {
                 Request::RequestTxn(nested) => self.choose_path(nested, path)?,
                 Request::RequestPut(put) => self.check_put(put)?,
                 Request::RequestRange(range) if range.revision > self.base => return Err(Error::FutureRevision),
+                Request::RequestRange(range) if range.revision > 0 => self.look(range.revision, |_| ())?,
                 Request::RequestRange(_) | Request::RequestDeleteRange(_) => {}
             }
         }

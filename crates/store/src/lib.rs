@@ -14,6 +14,8 @@ mod index;
 mod lease;
 mod state;
 mod store;
+#[cfg(test)]
+mod tests;
 mod validate;
 mod watch;
 mod writer;

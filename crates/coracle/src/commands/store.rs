@@ -1,6 +1,6 @@
 //! `coracle store`: the datastore alone, for any kube-apiserver.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -55,12 +55,8 @@ fn parse_address(given: &str) -> anyhow::Result<Address> {
         ensure!(!path.is_empty(), "name the socket, as in unix:///run/coracle/store.sock");
         return Ok(Address::Unix(path.into()));
     }
-    let (host, _) = given.rsplit_once(':').unwrap_or_default();
-    let address = match given.parse::<SocketAddr>() {
-        Ok(address) => Some(address),
-        Err(_) if host == "localhost" => given.replace(host, "127.0.0.1").to_socket_addrs()?.next(),
-        Err(_) => None,
-    };
+    let numeric = given.strip_prefix("localhost:").map_or(given.to_owned(), |port| format!("127.0.0.1:{port}"));
+    let address = numeric.parse::<SocketAddr>().ok();
     address.filter(|address| address.ip().is_loopback()).map(Address::Tcp).context(
         "use unix://PATH or a loopback address such as 127.0.0.1:2379: the store has no TLS yet, so anyone \
          who could reach another address could read and change all of its data",
@@ -107,7 +103,7 @@ async fn serve(endpoint: &Endpoint, args: &Serve) -> anyhow::Result<()> {
     .await;
     // A successor may have bound the path since our listener closed.
     if let Address::Unix(path) = &args.listen
-        && tokio::net::UnixStream::connect(path).await.is_err()
+        && coracle_host::socket::connect(path).is_err()
     {
         let _ = std::fs::remove_file(path);
     }
@@ -117,11 +113,8 @@ async fn serve(endpoint: &Endpoint, args: &Serve) -> anyhow::Result<()> {
 async fn bind(address: &Address) -> anyhow::Result<(Listener, String)> {
     match address {
         Address::Unix(path) => {
-            let name = format!("unix://{}", path.display());
-            let listener =
-                coracle_host::socket::bind_private(path).with_context(|| format!("cannot listen on {name}"))?;
-            listener.set_nonblocking(true)?;
-            Ok((Listener::Unix(UnixListener::from_std(listener)?), name))
+            let listener = UnixListener::from_std(coracle_host::socket::bind_private(path)?)?;
+            Ok((Listener::Unix(listener), format!("unix://{}", path.display())))
         }
         Address::Tcp(address) => {
             let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;

@@ -128,6 +128,8 @@ fn load(connection: &Connection, loader: &mut dyn Loader) -> Result<Summary, Err
     let (identity, compacted): (i64, i64) =
         connection.query_row("SELECT identity, compacted FROM meta", [], |row| Ok((row.get(0)?, row.get(1)?)))?;
 
+    connection.prepare("SELECT id, value FROM payload")?; // No value is read now, but the table must be there.
+
     let mut statement = connection.prepare("SELECT id, ttl FROM lease")?;
     let mut rows = statement.query([])?;
     while let Some(row) = rows.next()? {

@@ -31,6 +31,11 @@ impl Sqlite {
         Ok((Self { path, _lock: lock }, summary))
     }
 
+    #[cfg(test)]
+    pub fn writer_with(&self, more_settings: &str) -> Result<Box<dyn Writer>, Error> {
+        Ok(self.session(OpenFlags::SQLITE_OPEN_READ_WRITE, &format!("{WRITER_SETTINGS}{more_settings}"))?)
+    }
+
     fn session(&self, access: OpenFlags, settings: &str) -> Result<Box<Session>, Error> {
         let connection = connect(&self.path, access)?;
         connection.execute_batch(settings)?;
@@ -53,6 +58,8 @@ impl From<rusqlite::Error> for Error {
         match error.sqlite_error_code() {
             Some(ErrorCode::DiskFull) => Self::NoSpace,
             Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Self::Damaged(error.to_string()),
+            // The statements are fixed, so one that does not compile means that a table or column is gone.
+            Some(ErrorCode::Unknown) if error.to_string().starts_with("no such ") => Self::Damaged(error.to_string()),
             Some(_) => Self::Database(error.to_string()),
             // SQLite worked, but a table, a row or a type is not what the format says.
             None => Self::Damaged(error.to_string()),
