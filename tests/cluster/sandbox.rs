@@ -250,3 +250,89 @@ fn a_truncated_archive_is_refused() {
     assert_fails(sandbox.try_load(&path), "is truncated");
     assert_fails(sandbox.try_load(busybox_image()), "runs a container runtime");
 }
+
+/// Plays a node that does as its variables say, and leaves other subcommands to the real program.
+const SCRIPTED_NODE: &str = r#"#!/usr/bin/perl
+use IO::Socket::UNIX;
+exec '/run/real-coracle', @ARGV unless $ARGV[0] =~ /^(server|agent)$/;
+sub notify { IO::Socket::UNIX->new(Type => SOCK_DGRAM, Peer => $ENV{NOTIFY_SOCKET})->send($_[0]) }
+$| = 1;
+print "ran: @ARGV\n";
+$SIG{TERM} = sub { print "terminated\n"; exit };
+if (!fork) { notify("READY=1"); exit }
+wait;
+notify("STATUS=waiting for the disk");
+die "the disk is full\n" if $ENV{FAIL};
+notify("READY=1") unless $ENV{HANG};
+sleep;
+"#;
+
+fn script_nodes(sandbox: &Sandbox, hosts: &[&str]) {
+    for host in hosts.iter().map(|name| sandbox.host(name)) {
+        host.write("/run/node", SCRIPTED_NODE);
+        host.sh("c=$(command -v coracle); chmod +x /run/node; : >/run/real-coracle
+                 mount --bind $c /run/real-coracle; mount --make-private /run/sandbox/shared; mount --bind /run/node $c");
+    }
+}
+
+#[test]
+fn start_believes_only_coracles_own_notice_and_explains_an_early_end() {
+    let sandbox = Sandbox::bare("notice", &[]);
+    script_nodes(&sandbox, &["server-1"]);
+    let host = sandbox.host("server-1");
+    let complaint = host.try_start(&["--env", "FAIL=1"]).unwrap_err();
+    assert!(
+        complaint.contains("last status: waiting for the disk") && complaint.contains("disk is full"),
+        "{complaint}"
+    );
+    assert_eq!(host.report()["state"], "stopped");
+
+    host.start_with(&["--no-wait", "--env", "HANG=1"]);
+    eventually("a status", PATIENCE, || {
+        Some(host.report())
+            .filter(|report| report["status"] != "waiting for the disk")
+            .map_or(Ok(()), |r| Err(r.to_string()))
+    });
+    assert_eq!(host.report()["state"], "starting");
+    assert_fails(host.try_start(&["--", "--debug"]), "coracle is running");
+    host.stop();
+    assert!(host.logs().ends_with("terminated\n"));
+
+    host.start();
+    let report = host.report();
+    assert_eq!(report["state"], "ready");
+    assert!(
+        std::fs::read_to_string(format!("/proc/{}/cmdline", report["pid"])).unwrap().ends_with("coracle\0server\0")
+    );
+}
+
+#[test]
+fn nodes_get_their_servers_addresses_and_one_token_off_the_command_line() {
+    let options = ["--servers", "2", "--agents", "1", "--server-arg", "--supervisor-port=9345", "--agent-arg=--debug"];
+    let sandbox = Sandbox::bare("flags", &options);
+    let names = ["server-1", "server-2", "agent-1"];
+    script_nodes(&sandbox, &names);
+    let [first, second, agent] = names.map(|name| sandbox.host(name));
+    let tokens = [&agent, &second, &first].map(|host| {
+        host.start();
+        host.sh(&format!(
+            "cat $(tr '\\0' '\\n' </proc/{}/environ | sed -n s/^CORACLE_TOKEN_FILE=//p)",
+            host.coracle_pid().unwrap()
+        ))
+    });
+    assert!(tokens[0].len() >= 32 && tokens.iter().all(|token| *token == tokens[0]));
+    let [one, two] = [&first, &second].map(|server| format!("https://{}:9345", server.address()));
+    assert_eq!(first.logs(), "ran: server --cluster-init --supervisor-port=9345\n");
+    assert_eq!(second.logs(), format!("ran: server --server {one} --supervisor-port=9345\n"));
+    assert_eq!(agent.logs(), format!("ran: agent --server {one},{two} --debug\n"));
+    agent.stop();
+    agent.start_with(&["--"]);
+    assert!(agent.logs().ends_with(&format!("ran: agent --server {one},{two}\n")));
+
+    for server in [&first, &second] {
+        server.write("/etc/coracle/kubeconfig.yaml", "server: https://127.0.0.1:6443\n");
+    }
+    first.kill();
+    let kubeconfig = std::fs::read_to_string(sandbox.kubeconfig()).unwrap();
+    assert_eq!(kubeconfig, format!("server: https://{}:6443\n", second.address()));
+}

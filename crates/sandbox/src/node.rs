@@ -20,6 +20,7 @@ const ARGUMENTS: &str = "arguments.json";
 const SETTINGS: &str = "settings.json";
 const TOKEN_FILE: &str = "/run/sandbox/token";
 const DEFAULT_KUBECONFIG: &str = "/etc/coracle/kubeconfig.yaml";
+const DEFAULT_DATA_DIR: &str = "/var/lib/coracle";
 const DEFAULT_PORT: u16 = 6443;
 const START_LIMIT: Duration = Duration::from_secs(600);
 const STOP_LIMIT: Duration = Duration::from_secs(180);
@@ -140,7 +141,8 @@ impl Host<'_> {
         let settings = self.settings()?;
         let mut environment = environment::for_host(self.sandbox.record.internet);
         environment.insert("KUBECONFIG".into(), settings.kubeconfig().into());
-        environment.extend(settings.data_dir.map(|directory| ("CORACLE_DATA_DIR".into(), directory.into())));
+        let moved = settings.data_dir.filter(|directory| directory != Path::new(DEFAULT_DATA_DIR));
+        environment.extend(moved.map(|directory| ("CORACLE_DATA_DIR".into(), directory.into())));
         Ok(environment)
     }
 
