@@ -102,6 +102,19 @@ impl Policy {
         }
     }
 
+    /// Refusals that the final arguments cannot show, because only the user's value for these flags is wrong.
+    pub fn check_overrides(user_gave: impl Fn(&str) -> bool) -> Vec<String> {
+        let own_certificate = "callers see the gateway's certificate, not this one; remove it and use --tls-san";
+        let own_address = "kube-apiserver listens only behind the gateway; use --bind-address or --https-listen-port";
+        let flags = [
+            ("tls-cert-file", own_certificate),
+            ("tls-private-key-file", own_certificate),
+            ("bind-address", own_address),
+            ("secure-port", own_address),
+        ];
+        flags.into_iter().filter(|(flag, _)| user_gave(flag)).map(|(flag, fix)| refusal(flag, fix)).collect()
+    }
+
     /// The file that [`Pem::client_cas`](crate::Pem::client_cas) must come from.
     pub fn client_ca_file(&self) -> Option<&Path> {
         self.client_ca_file.as_deref()
@@ -124,7 +137,7 @@ struct Args<'a> {
 
 impl Args<'_> {
     fn refuse(&mut self, flag: &str, cause_and_fix: &str) {
-        self.refusals.push(format!("--kube-apiserver-arg {flag}: {cause_and_fix}"));
+        self.refusals.push(refusal(flag, cause_and_fix));
     }
 
     fn last(&self, flag: &str) -> Option<String> {
@@ -222,6 +235,10 @@ impl Args<'_> {
         }
         suites
     }
+}
+
+fn refusal(flag: &str, cause_and_fix: &str) -> String {
+    format!("--kube-apiserver-arg {flag}: {cause_and_fix}")
 }
 
 fn is_true(value: &str) -> bool {
