@@ -95,5 +95,9 @@ pub enum OpenError {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("the datastore stopped serving")]
-pub struct ServeError(#[from] tonic::transport::Error);
+pub enum ServeError {
+    #[error("the datastore stopped serving")]
+    Transport(#[from] tonic::transport::Error),
+    #[error("the datastore's writer crashed; no acknowledged write is lost, and a restart resumes from the file")]
+    WriterCrashed,
+}

@@ -50,13 +50,18 @@ impl<'a> Eval<'a> {
     pub fn request(&mut self, request: &Request) -> Result<Response, Error> {
         let mut path = Vec::new();
         if let Request::RequestTxn(txn) = request {
-            self.choose_path(txn, &mut path)?;
+            let mut reads = Vec::new();
+            self.choose_path(txn, &mut path, &mut reads)?;
+            // Of several faults, etcd names a put's before a read's.
+            for revision in reads.into_iter().filter(|&revision| revision > 0) {
+                self.look(revision, |_| if revision > self.base { Err(Error::FutureRevision) } else { Ok(()) })??;
+            }
         }
         self.apply(request, &mut path.into_iter())
     }
 
     /// As in etcd, every comparison and check, however deeply nested, sees the store as it was before the request.
-    fn choose_path(&mut self, txn: &TxnRequest, path: &mut Vec<bool>) -> Result<(), Error> {
+    fn choose_path(&mut self, txn: &TxnRequest, path: &mut Vec<bool>, reads: &mut Vec<i64>) -> Result<(), Error> {
         let mut succeeded = true;
         for compare in &txn.compare {
             succeeded = succeeded && self.compare(compare)?;
@@ -64,11 +69,10 @@ impl<'a> Eval<'a> {
         path.push(succeeded);
         for request in branch(txn, succeeded) {
             match request {
-                Request::RequestTxn(nested) => self.choose_path(nested, path)?,
+                Request::RequestTxn(nested) => self.choose_path(nested, path, reads)?,
                 Request::RequestPut(put) => self.check_put(put)?,
-                Request::RequestRange(range) if range.revision > self.base => return Err(Error::FutureRevision),
-                Request::RequestRange(range) if range.revision > 0 => self.look(range.revision, |_| ())?,
-                Request::RequestRange(_) | Request::RequestDeleteRange(_) => {}
+                Request::RequestRange(range) => reads.push(range.revision),
+                Request::RequestDeleteRange(_) => {}
             }
         }
         Ok(())

@@ -137,6 +137,11 @@ impl Store {
         &self.0.closing
     }
 
+    /// The writer's thread has ended, though nobody closed the store.
+    pub(crate) fn writer_crashed(&self) -> bool {
+        self.0.closed.is_cancelled() && !self.0.reading.is_closed()
+    }
+
     pub(crate) fn revision(&self) -> i64 {
         self.0.shared.state.read().revision
     }

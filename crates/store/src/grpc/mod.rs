@@ -5,7 +5,6 @@ mod lease;
 mod maintenance;
 
 use std::io;
-use std::pin::pin;
 use std::time::Duration;
 
 use coracle_etcd_api::kv_server::KvServer;
@@ -84,13 +83,16 @@ impl Store {
             .add_service(LeaseServer::new(service.clone()))
             .add_service(MaintenanceServer::new(service))
             .serve_with_incoming_shutdown(connections, stopping.cancelled());
-        let mut server = pin!(server);
+        let stopped = async {
+            shutdown.run_until_cancelled(stopping.cancelled()).await;
+            stopping.cancel();
+            tokio::time::sleep(GRACE).await;
+        };
         tokio::select! {
-            outcome = &mut server => return Ok(outcome?),
-            () = shutdown.cancelled() => stopping.cancel(),
-            () = stopping.cancelled() => {}
+            outcome = server => outcome?,
+            () = stopped => {}
         }
-        Ok(tokio::time::timeout(GRACE, server).await.unwrap_or(Ok(()))?)
+        if self.writer_crashed() { Err(ServeError::WriterCrashed) } else { Ok(()) }
     }
 }
 

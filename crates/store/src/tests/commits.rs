@@ -20,6 +20,7 @@ use crate::writer::{Write, Written};
 struct Controls {
     commits: AtomicUsize,
     hold: AtomicBool,
+    crash: AtomicBool,
     deletes: AtomicUsize,
     failing_delete: AtomicUsize,
 }
@@ -61,6 +62,7 @@ impl Writer for Tapped<Box<dyn Writer>> {
         while self.controls.hold.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(1));
         }
+        assert!(!self.controls.crash.load(SeqCst), "a planted crash");
         self.inner.commit(batch)
     }
 
@@ -160,6 +162,14 @@ async fn nobody_sees_a_write_before_it_is_durable() {
     assert!(poll!(&mut pending).is_pending());
     controls.hold.store(false, SeqCst);
     assert_eq!(pending.await.unwrap().revision, 3);
+}
+
+#[tokio::test]
+async fn a_crashed_writer_ends_the_server_with_an_error() {
+    let (server, controls) = tapped("").await;
+    controls.crash.store(true, SeqCst);
+    assert_eq!(server.store.write(write(put("a", ""))).await.err(), Some(Error::Stopped));
+    assert!(matches!(patiently(server.serving).await.unwrap(), Err(crate::ServeError::WriterCrashed)));
 }
 
 #[test]

@@ -37,7 +37,7 @@ struct Server {
     store: Store,
     channel: Channel,
     shutdown: CancellationToken,
-    serving: JoinHandle<()>,
+    serving: JoinHandle<Result<(), crate::ServeError>>,
     directory: TempDir,
 }
 
@@ -64,14 +64,14 @@ impl Server {
         let listener = tokio::net::UnixListener::bind(&socket).unwrap();
         let shutdown = CancellationToken::new();
         let (served, token) = (store.clone(), shutdown.clone());
-        let serving = tokio::spawn(async move { served.serve_unix(listener, token).await.unwrap() });
+        let serving = tokio::spawn(async move { served.serve_unix(listener, token).await });
         let address = tonic::transport::Endpoint::try_from(format!("unix://{}", socket.display())).unwrap();
         Self { store, channel: address.connect().await.unwrap(), shutdown, serving, directory }
     }
 
     async fn stop(self) -> TempDir {
         self.shutdown.cancel();
-        patiently(self.serving).await.unwrap();
+        patiently(self.serving).await.unwrap().unwrap();
         patiently(self.store.close()).await;
         self.directory
     }
@@ -115,10 +115,10 @@ impl Server {
 
     async fn watch(&self, request: WatchCreateRequest) -> Watcher {
         let (requests, receiver) = mpsc::unbounded_channel();
+        requests.send(WatchRequest { request_union: Some(RequestUnion::CreateRequest(request)) }).unwrap();
         let mut client = WatchClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX);
         let responses = client.watch(UnboundedReceiverStream::new(receiver)).await.unwrap().into_inner();
         let mut watcher = Watcher { requests, responses };
-        watcher.send(RequestUnion::CreateRequest(request));
         let created = watcher.next().await;
         assert!(created.created && !created.canceled, "{created:?}");
         watcher

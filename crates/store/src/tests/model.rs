@@ -21,6 +21,8 @@ pub struct Model {
 
 /// A revision in the making.
 struct Draft {
+    /// The first read to fail. A failed put is named before it.
+    failed_read: Option<Refusal>,
     keys: Keys,
     events: Vec<Event>,
 }
@@ -47,7 +49,7 @@ impl Model {
     }
 
     fn draft(&self) -> Draft {
-        Draft { keys: self.present().clone(), events: Vec::new() }
+        Draft { failed_read: None, keys: self.present().clone(), events: Vec::new() }
     }
 
     fn commit(&mut self, draft: Draft) {
@@ -60,6 +62,7 @@ impl Model {
     pub fn txn(&mut self, txn: &TxnRequest) -> Result<TxnResponse, Refusal> {
         let mut draft = self.draft();
         let response = self.branch(txn, &mut draft)?;
+        draft.failed_read.map_or(Ok(()), Err)?;
         self.commit(draft);
         Ok(TxnResponse { header: Some(ResponseHeader { revision: self.revision(), ..Default::default() }), ..response })
     }
@@ -75,7 +78,9 @@ impl Model {
             let response = match op.request.as_ref().unwrap() {
                 Request::RequestTxn(nested) => Response::ResponseTxn(self.branch(nested, draft)?),
                 Request::RequestRange(range) => {
-                    Response::ResponseRange(RangeResponse { header: header(draft), ..self.range(range, draft)? })
+                    let found = self.range(range, draft);
+                    draft.failed_read = draft.failed_read.or(found.as_ref().err().copied());
+                    Response::ResponseRange(RangeResponse { header: header(draft), ..found.unwrap_or_default() })
                 }
                 Request::RequestPut(put) => {
                     let prev_kv = self.put(put, draft)?.filter(|_| put.prev_kv);
