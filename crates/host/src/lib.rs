@@ -4,11 +4,19 @@ pub mod fs;
 pub mod lock;
 pub mod machine;
 pub mod net;
+pub mod notify;
 pub mod ports;
 pub mod process;
+pub mod proxy;
 pub mod socket;
+pub mod users;
 
 /// The kernel's host name, as given.
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Differs from one boot to the next.
+pub fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }

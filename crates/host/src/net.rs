@@ -11,7 +11,7 @@ use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
 
 /// Links that a container network makes. Their addresses lead nowhere from other machines.
-const POD_LINKS: [&str; 6] = ["cni0", "flannel", "veth", "docker", "cali", "cilium"];
+const POD_LINKS: [&str; 7] = ["cni0", "coracle0", "flannel", "veth", "docker", "cali", "cilium"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {

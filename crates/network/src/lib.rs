@@ -3,6 +3,7 @@
 //! In order: [`ensure_fallback_address`] if the machine has no address, [`PodNetwork::prepare`], and, once the
 //! Node has its ranges, [`PodNetwork::configure_cni`] and [`KubeProxy::process`].
 
+mod addresses;
 mod cleanup;
 mod cni;
 mod error;
@@ -14,6 +15,7 @@ mod pod_network;
 mod routes;
 mod tool;
 
+pub use addresses::{claim_node_addresses, node_addresses};
 pub use cleanup::cleanup;
 pub use error::Error;
 pub use kube_proxy::KubeProxy;

@@ -65,8 +65,7 @@ impl Drop for Record {
 }
 
 fn describe(process: Running) -> String {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    format!("{} {} {boot}", process.pid, process.started())
+    format!("{} {} {}", process.pid, process.started(), coracle_host::boot_id())
 }
 
 #[cfg(test)]

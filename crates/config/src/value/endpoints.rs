@@ -28,6 +28,10 @@ impl ServerUrl {
         self.port
     }
 
+    pub fn with_port(&self, port: u16) -> Self {
+        Self { port, ..self.clone() }
+    }
+
     /// `HOST:PORT`, ready to dial.
     pub fn authority(&self) -> String {
         format!("{}:{}", self.host, self.port)

@@ -141,11 +141,6 @@ impl Files {
         self.cred().join(format!("{}.kubeconfig", leaf.kubeconfig_name().unwrap_or(leaf.stem())))
     }
 
-    /// The key handed to an agent that is too old to send a request.
-    pub fn shared_key(&self, stem: &str) -> PathBuf {
-        Pair::new(&self.tls(), stem).key
-    }
-
     /// Every key that verifies service-account tokens; the first also signs.
     pub fn service_keys(&self) -> PathBuf {
         self.tls().join("service.key")

@@ -21,6 +21,11 @@ pub struct Names {
 }
 
 impl Names {
+    /// Every name and address by which clients may know the API.
+    pub fn of_the_api(&self) -> std::collections::BTreeSet<String> {
+        self.subject(Leaf::Gateway).1.names
+    }
+
     fn subject(&self, leaf: Leaf) -> (Ca, Subject) {
         let host = || LOOPBACK.map(String::from).into_iter().chain(self.own.iter().cloned());
         let service = ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);

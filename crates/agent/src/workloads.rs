@@ -1,0 +1,86 @@
+//! Starts containerd, its images and the kubelet, in that order.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::Result;
+use coracle_components::Program;
+use coracle_host::machine::Machine;
+use coracle_join::NodeLeaf;
+use coracle_runtime::{BadArchive, Containerd, Images, Kubelet, containerd_ready};
+use coracle_supervise::{Backoff, Board};
+
+use crate::Joined;
+
+impl Joined<'_> {
+    pub(crate) async fn start_workloads(&self) -> Result<()> {
+        let machine = Machine::detect();
+        self.start_containerd(&machine).await?;
+        self.import_images().await;
+        let kubelet = self.kubelet()?.prepare(&machine)?;
+        self.supervisor.spawn(kubelet.process.envs(self.no_proxy()));
+        // After a restart the Node may still say Ready from before, so that alone proves nothing.
+        let api = kubelet.listeners.api;
+        let api = if api.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, api.port())) } else { api };
+        let address = kubelet.listeners.healthz.unwrap_or(api);
+        self.supervisor.retry("the kubelet", Backoff::LOCAL, || tokio::net::TcpStream::connect(address)).await;
+        Ok(())
+    }
+
+    async fn start_containerd(&self, machine: &Machine) -> Result<()> {
+        let containerd = Containerd {
+            program: self.components.path(Program::Containerd),
+            search_path: self.search_path()?,
+            layout: self.settings.layout.clone(),
+            runtime: self.settings.runtime.clone(),
+            own_cni: self.has_own_cni(),
+            debug: self.settings.logging.debug,
+        };
+        // A registry outside the cluster may well be behind the proxy, also one known by its address.
+        let ranges = [self.cluster.pod_ranges(), self.cluster.service_ranges()].concat();
+        let direct = ranges.iter().map(ToString::to_string).chain(self.addresses.iter().map(ToString::to_string));
+        let no_proxy = coracle_host::proxy::bypass(&self.cluster.cluster_domain, direct);
+        self.supervisor.spawn(containerd.prepare(machine)?.envs(no_proxy));
+        let _wait = self.supervisor.board().wait("containerd");
+        containerd_ready().await;
+        Ok(())
+    }
+
+    /// Before the kubelet, which would otherwise try to pull what is about to be there.
+    async fn import_images(&self) {
+        let (layout, runtime) = (self.settings.layout.clone(), self.settings.runtime.clone());
+        let (images, board) =
+            (Images { ctr: self.components.path(Program::Ctr), layout, runtime }, self.supervisor.board().clone());
+        let import = || async { images.import_pause().await.and(images.sync().await) };
+        report(&board, &self.supervisor.retry("the images directory to be imported", Backoff::REMOTE, import).await);
+        self.supervisor.task("importing images", move || {
+            let (images, board) = (images.clone(), board.clone());
+            async move { images.follow(|bad| report(&board, &bad)).await.map(drop) }
+        });
+    }
+
+    fn kubelet(&self) -> Result<Kubelet> {
+        let serving = self.files.leaf(NodeLeaf::KubeletServing);
+        Ok(Kubelet {
+            program: self.components.path(Program::Kubelet),
+            search_path: self.search_path()?,
+            layout: self.settings.layout.clone(),
+            logging: self.settings.logging.clone(),
+            node: self.settings.node.clone(),
+            name: self.identity.name.clone(),
+            node_ips: self.addresses.clone(),
+            kubeconfig: self.files.kubeconfig(NodeLeaf::KubeletClient),
+            serving_certificate: serving.certificate,
+            serving_key: serving.key,
+            client_ca: self.files.client_ca(),
+            cluster_dns: self.cluster.dns_addresses(),
+            cluster_domain: self.cluster.cluster_domain.clone(),
+            credential_provider: self.settings.runtime.image_credential_provider.clone(),
+        })
+    }
+}
+
+fn report(board: &Board, bad: &[BadArchive]) {
+    let lines: Vec<String> =
+        bad.iter().map(|archive| format!("{} was not imported: {}", archive.path.display(), archive.reason)).collect();
+    if lines.is_empty() { board.clear("images") } else { board.warn("images", lines.join("\n")) }
+}

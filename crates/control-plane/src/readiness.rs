@@ -1,0 +1,68 @@
+//! Whether this server's kube-apiserver takes requests.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use coracle_supervise::{Backoff, Child, Supervisor, Tier};
+use coracle_watch::{Https, describe_chain};
+use http_body_util::{BodyExt, Limited};
+use rustls::ClientConfig;
+use tokio::sync::watch;
+
+const PROBE: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(50));
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A start that takes longer than this is stuck, and gains nothing from eager probes.
+const EAGER: Duration = Duration::from_secs(30);
+
+/// True from the moment that `/readyz` passes until the process exits. kube-apiserver cannot
+/// notify, so while it starts it is asked over and over.
+pub fn follow_readiness(
+    supervisor: &Supervisor,
+    child: &Child,
+    address: SocketAddr,
+    tls: ClientConfig,
+) -> watch::Receiver<bool> {
+    let (ready, seen) = watch::channel(false);
+    let (board, mut pid) = (supervisor.board().clone(), child.pid());
+    let (client, url) = (coracle_watch::https(tls), format!("https://{address}/readyz"));
+    supervisor.background(Tier::Api, async move {
+        loop {
+            let (wait, began, mut backoff) = (board.wait("kube-apiserver"), tokio::time::Instant::now(), PROBE);
+            loop {
+                pid.mark_unchanged();
+                let outcome = tokio::time::timeout(PROBE_TIMEOUT, probe(&client, &url)).await;
+                let Err(cause) = outcome.unwrap_or_else(|_| Err("it does not answer".to_owned())) else { break };
+                wait.because(cause);
+                tokio::time::sleep(backoff.next_delay() * if began.elapsed() < EAGER { 1 } else { 10 }).await;
+            }
+            drop(wait);
+            ready.send_replace(true);
+            if pid.changed().await.is_err() {
+                return;
+            }
+            ready.send_replace(false);
+        }
+    });
+    seen
+}
+
+async fn probe(client: &Https, url: &str) -> Result<(), String> {
+    let uri = url.parse().map_err(|error| describe_chain(&error))?;
+    let response = client.get(uri).await.map_err(|error| match error.is_connect() {
+        true => format!("it does not listen yet ({})", describe_chain(&error)),
+        false => describe_chain(&error),
+    })?;
+    let status = response.status();
+    let body =
+        Limited::new(response.into_body(), 64 << 10).collect().await.map_err(|error| error.to_string())?.to_bytes();
+    if status.is_success() {
+        return Ok(());
+    }
+    let text = String::from_utf8_lossy(&body);
+    let failing: Vec<&str> = text.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+    Err(if failing.is_empty() {
+        format!("it answers {status}")
+    } else {
+        format!("its checks {} fail", failing.join(", "))
+    })
+}

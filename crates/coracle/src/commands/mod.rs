@@ -1,0 +1,19 @@
+//! One module for each command, or family of commands.
+
+pub mod clients;
+pub mod config;
+pub mod killall;
+pub mod sandbox;
+pub mod server;
+pub mod status;
+pub mod store;
+
+use std::io::{self, ErrorKind, Write};
+
+/// Writes to standard output. A reader that has had enough, such as `head`, is no error.
+pub fn print(text: impl AsRef<[u8]>) -> io::Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
+}

@@ -1,0 +1,110 @@
+//! The life of a node process, whatever its role: checks, lock, signals, status and systemd.
+
+pub mod locate;
+mod preflight;
+pub mod status;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use coracle_components::{Components, Program, Request};
+use coracle_config::{ComponentsSource, Layout, Logging};
+use coracle_host::lock::Lock;
+use coracle_supervise::{Leftovers, Supervisor, Tier};
+pub use preflight::{Host, check_exclusive};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::progress::FetchBars;
+
+/// What `coracle status` says of this node, and what it takes to run it.
+pub struct Node<'a> {
+    pub role: &'static str,
+    pub layout: &'a Layout,
+    pub logging: &'a Logging,
+    pub components: Request,
+    /// The administrator's, on a server.
+    pub kubeconfig: Option<PathBuf>,
+}
+
+pub fn components_request(settings: &coracle_config::Components, layout: &Layout, programs: Vec<Program>) -> Request {
+    Request {
+        programs,
+        components_dir: settings.dir.clone(),
+        source: match settings.source {
+            ComponentsSource::Auto => coracle_components::Source::Auto,
+            ComponentsSource::Releases => coracle_components::Source::Releases,
+            ComponentsSource::Packages => coracle_components::Source::Packages,
+        },
+        data_dir: Some(layout.root().to_owned()),
+        prefer_bundled: settings.prefer_bundled_bin,
+    }
+}
+
+impl Node<'_> {
+    /// Runs until a signal, or until `start` fails. Either way everything but the pods is stopped.
+    pub async fn run(self, start: impl AsyncFnOnce(&Components, &Supervisor) -> Result<()>) -> Result<ExitCode> {
+        crate::logging::init_for_node(self.logging)?;
+        let (mut terminate, mut interrupt, mut hang_up) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+        let _lock = self.take_data_dir()?;
+        let supervisor = Supervisor::new(self.layout.logs(), locate::records(self.layout), self.logging.debug);
+        let reporter = status::Reporter::start(&self, &supervisor)?;
+        let board = supervisor.board().clone();
+        supervisor.background(Tier::Storage, async move { board.follow(tell_systemd()).await });
+        tracing::info!(
+            "Coracle {} starts Kubernetes {}",
+            env!("CARGO_PKG_VERSION"),
+            coracle_components::KUBERNETES_VERSION
+        );
+
+        let run = async {
+            start(&self.find_programs(&supervisor).await?, &supervisor).await?;
+            reporter.started();
+            let _ = sd_notify::notify(&[NotifyState::Ready]);
+            std::future::pending().await
+        };
+        let outcome: Result<ExitCode> = tokio::select! {
+            failure = run => failure,
+            _ = terminate.recv() => Ok(ExitCode::SUCCESS),
+            _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
+            _ = hang_up.recv() => Ok(ExitCode::SUCCESS),
+        };
+        let _ = sd_notify::notify(&[NotifyState::Stopping]);
+        if outcome.is_ok() {
+            tracing::info!("Stopping. Pods go on running; `coracle killall` ends them too");
+        }
+        supervisor.stop().await;
+        outcome
+    }
+
+    fn take_data_dir(&self) -> Result<Lock> {
+        for dir in [self.layout.root().to_owned(), self.layout.run()] {
+            coracle_host::fs::create_private_dir(&dir)?;
+        }
+        let lock = Lock::acquire(&locate::lock(self.layout))?.with_context(|| preflight::in_use(self.layout, 0))?;
+        Leftovers::find(&locate::records(self.layout)).end()?;
+        locate::announce(self.layout);
+        Ok(lock)
+    }
+
+    async fn find_programs(&self, supervisor: &Supervisor) -> Result<Components> {
+        let _wait = supervisor.board().wait("the upstream programs");
+        let components = coracle_components::resolve(&self.components, &FetchBars::new()).await?;
+        components.export(&locate::programs(self.layout))?;
+        Ok(components)
+    }
+}
+
+fn tell_systemd() -> impl FnMut(coracle_supervise::Report) {
+    let mut told = String::new();
+    move |report| {
+        let waits: Vec<String> = report.waiting.iter().map(ToString::to_string).collect();
+        let text = if waits.is_empty() { "Running".to_owned() } else { format!("Waiting for {}", waits.join("; ")) };
+        if text != told {
+            let _ = sd_notify::notify(&[NotifyState::Status(&text.replace('\n', " "))]);
+            told = text;
+        }
+    }
+}

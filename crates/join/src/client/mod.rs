@@ -1,0 +1,8 @@
+//! The node's end of joining.
+
+mod contact;
+mod enrolment;
+mod error;
+
+pub use enrolment::{Enrolment, Membership};
+pub use error::JoinError;

@@ -1,0 +1,183 @@
+//! Node passwords: the first machine to use a name owns it for as long as its Node exists.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coracle_config::NodeName;
+use coracle_supervise::Supervisor;
+use coracle_watch::{Node, View, has_code};
+use http::StatusCode;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{self as core, Secret};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, ObjectMeta, Preconditions};
+use kube::{Api, Client};
+use tokio::sync::watch;
+
+use super::Refusal;
+use super::hashing::Hashing;
+use crate::NodeIdentity;
+
+/// How long a name stays taken between a machine's first contact and its first sign of life.
+const CLAIM: Duration = Duration::from_secs(6);
+
+pub struct NodePasswords {
+    client: Client,
+    api_ready: watch::Receiver<bool>,
+    /// This server's own node joins before the API is up, and is checked against its file.
+    own: Option<NodeIdentity>,
+    hashing: Hashing,
+}
+
+impl NodePasswords {
+    pub fn new(client: Client, api_ready: watch::Receiver<bool>, own: Option<NodeIdentity>) -> Arc<Self> {
+        Arc::new(Self { client, api_ready, own, hashing: Hashing::new() })
+    }
+
+    /// Records this server's own password once its Node is up, and deletes each password with its Node.
+    pub fn keep(self: &Arc<Self>, supervisor: &Supervisor, nodes: &View<Node>) {
+        let (passwords, view) = (Arc::clone(self), nodes.clone());
+        supervisor.task("recording this node's password", move || {
+            let (passwords, view) = (Arc::clone(&passwords), view.clone());
+            async move { passwords.record_own(view).await.map_err(|Refusal(_, message)| message) }
+        });
+        let (passwords, view) = (Arc::clone(self), nodes.clone());
+        supervisor.task("deleting the passwords of deleted nodes", move || {
+            let (passwords, view) = (Arc::clone(&passwords), view.clone());
+            async move { passwords.follow_deletions(view).await.map_err(coracle_watch::describe) }
+        });
+    }
+
+    pub(super) fn is_own(&self, name: &NodeName) -> bool {
+        self.own.as_ref().is_some_and(|own| own.name == *name)
+    }
+
+    /// `certified` says that the caller also holds this node's kubelet certificate.
+    pub(super) async fn admit(&self, claim: &NodeIdentity, certified: bool) -> Result<(), Refusal> {
+        let name = claim.name.as_str();
+        let taken = || Refusal::new(StatusCode::FORBIDDEN, format!("the cluster knows another machine as {name}"));
+        if let Some(own) = self.own.as_ref().filter(|own| own.name == claim.name) {
+            return coracle_pki::same_secret(&own.password, &claim.password).then_some(()).ok_or_else(taken);
+        }
+        if !*self.api_ready.borrow() {
+            return Err(Refusal::api_not_ready());
+        }
+        let (nodes, secrets, secret_name) =
+            (Api::<core::Node>::all(self.client.clone()), self.secrets(), secret_name(name));
+        let (node, secret) = tokio::try_join!(nodes.get_opt(name), secrets.get_opt(&secret_name))?;
+        if certified && node.is_none() {
+            return Err(Refusal::new(
+                StatusCode::UNAUTHORIZED,
+                format!("the Node {name} was deleted; join again with a token"),
+            ));
+        }
+        match secret {
+            Some(secret) if self.matches(&secret, claim).await? => return Ok(()),
+            Some(secret) if node.is_some() || is_fresh(&secret) => return Err(taken()),
+            // Its machine never got as far as a Node, so there is nothing that a person could delete.
+            Some(secret) => self.delete(&secret).await?,
+            // A kubelet that joined some other way has no password, and its name is no less its own.
+            None if !certified && node.is_some_and(|node| has_run(&node)) => return Err(taken()),
+            None => {}
+        }
+        match self.create(claim).await? {
+            Err(error) if has_code(&error, 409) => {
+                Err(Refusal::unavailable(format!("two machines are joining as {name}; try again")))
+            }
+            // A webhook that guards Secrets may be waiting for this very node. The next start records it.
+            Err(error) => {
+                tracing::warn!(
+                    "Letting {name} in, though its password cannot be stored: {}",
+                    coracle_watch::describe(error)
+                );
+                Ok(())
+            }
+            Ok(_) => Ok(()),
+        }
+    }
+
+    async fn record_own(&self, mut nodes: View<Node>) -> Result<(), Refusal> {
+        let Some(own) = &self.own else { return Ok(()) };
+        // Hashing can wait until the start no longer needs the processor.
+        nodes.wait_for(|nodes| nodes.get(own.name.as_str()).filter(|node| node.not_ready.is_none()).map(drop)).await;
+        if let Some(secret) = self.secrets().get_opt(&secret_name(own.name.as_str())).await? {
+            if self.matches(&secret, own).await? {
+                return Ok(());
+            }
+            // A server restored onto a new machine has a new password, and every right to its name.
+            self.delete(&secret).await?;
+        }
+        self.create(own).await??;
+        Ok(())
+    }
+
+    async fn follow_deletions(&self, mut nodes: View<Node>) -> kube::Result<()> {
+        let mut known: Vec<String> = Vec::new();
+        loop {
+            let (names, gone) = nodes
+                .current(|nodes| {
+                    let gone: Vec<String> = known.iter().filter(|name| !nodes.contains_key(*name)).cloned().collect();
+                    (nodes.keys().cloned().collect(), gone)
+                })
+                .await;
+            known = names;
+            for name in gone {
+                // A fresh one already belongs to the name's next owner.
+                if let Some(secret) =
+                    self.secrets().get_opt(&secret_name(&name)).await?.filter(|secret| !is_fresh(secret))
+                {
+                    self.delete(&secret).await?;
+                }
+            }
+            nodes.changed().await;
+        }
+    }
+
+    async fn matches(&self, secret: &Secret, claim: &NodeIdentity) -> Result<bool, Refusal> {
+        let hash = secret.data.as_ref().and_then(|data| data.get("hash")).map(|hash| String::from_utf8_lossy(&hash.0));
+        self.hashing.verify(claim.name.as_str(), &hash.unwrap_or_default(), &claim.password).await
+    }
+
+    async fn create(&self, claim: &NodeIdentity) -> Result<kube::Result<Secret>, Refusal> {
+        let hash = self.hashing.hash(claim.name.as_str(), &claim.password).await?;
+        let secret = Secret {
+            metadata: ObjectMeta { name: Some(secret_name(claim.name.as_str())), ..Default::default() },
+            type_: Some("k3s.cattle.io/node-password".to_owned()),
+            immutable: Some(true),
+            data: Some(BTreeMap::from([("hash".to_owned(), ByteString(hash.into_bytes()))])),
+            ..Default::default()
+        };
+        Ok(self.secrets().create(&Default::default(), &secret).await)
+    }
+
+    async fn delete(&self, secret: &Secret) -> kube::Result<()> {
+        let preconditions = Some(Preconditions { uid: secret.metadata.uid.clone(), resource_version: None });
+        let name = secret.metadata.name.as_deref().unwrap_or_default();
+        match self.secrets().delete(name, &DeleteParams { preconditions, ..Default::default() }).await {
+            Err(error) if !has_code(&error, 404) && !has_code(&error, 409) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn secrets(&self) -> Api<Secret> {
+        Api::namespaced(self.client.clone(), "kube-system")
+    }
+}
+
+fn secret_name(node: &str) -> String {
+    format!("{node}.node-password.k3s")
+}
+
+fn is_fresh(secret: &Secret) -> bool {
+    let made = secret.metadata.creation_timestamp.as_ref();
+    made.is_some_and(|made| Timestamp::now().duration_since(made.0).unsigned_abs() < CLAIM)
+}
+
+/// An administrator may make a Node ahead of its machine; that one is still free to claim.
+fn has_run(node: &core::Node) -> bool {
+    node.status
+        .as_ref()
+        .and_then(|status| status.node_info.as_ref())
+        .is_some_and(|info| !info.kubelet_version.is_empty())
+}

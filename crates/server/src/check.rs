@@ -1,0 +1,34 @@
+//! What would keep this server from starting, beyond what the settings alone show.
+
+use std::net::UdpSocket;
+
+use coracle_config::{Problems, ServerSettings};
+use coracle_control_plane::Plan;
+use coracle_host::net::Topology;
+
+use crate::{admin, front, storage};
+
+/// Changes nothing.
+pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &mut Problems) {
+    let network = &settings.network;
+    let addresses = coracle_network::node_addresses(&settings.node.ips, network.services.all(), topology);
+    if settings.node.ips.is_empty() {
+        addresses
+            .iter()
+            .filter_map(|address| network.node_address_problem(*address))
+            .for_each(|problem| problems.push(problem));
+    }
+    if let Some(address) = settings.listen.bind_address.filter(|address| UdpSocket::bind((*address, 0)).is_err()) {
+        problems.push(format!(
+            "--bind-address {address} is not an address of this machine; give one that is, or leave it out"
+        ));
+    }
+    let plan = Plan::new(settings, &storage::datastore(settings), crate::advertise_address(settings, &addresses));
+    front::policy(&plan).err().into_iter().flatten().for_each(|refusal| problems.push(refusal));
+    let failures = [
+        storage::password("--token", &settings.join.token).err(),
+        storage::password("--agent-token", &settings.agent_token).err(),
+        admin::group_id(&settings.kubeconfig).err(),
+    ];
+    failures.into_iter().flatten().for_each(|failure| problems.push(failure));
+}

@@ -1,0 +1,146 @@
+//! Puts the gateway and its routes on the public ports.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use coracle_config::ServerSettings;
+use coracle_control_plane::Plan;
+use coracle_gateway::{Config, Credentials, Gateway, Limits, Pem, Policy, Routes};
+use coracle_host::notify::FileWatch;
+use coracle_join::{ClusterConfig, JoinRoutes, NodePasswords, Reserved};
+use coracle_pki::Passwd;
+use coracle_pki::server::{Ca, Files, Issuer, Leaf};
+use coracle_supervise::Tier;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use crate::Server;
+
+pub(crate) struct Listeners {
+    supervisor: TcpListener,
+    /// Only when the supervisor's routes have moved to a port of their own.
+    api: Option<TcpListener>,
+}
+
+pub(crate) fn listen(settings: &ServerSettings) -> Result<Listeners> {
+    let listen = &settings.listen;
+    let bind = |port: u16| {
+        let address = SocketAddr::new(listen.bind_address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), port);
+        coracle_host::ports::listen(address)
+            .and_then(TcpListener::from_std)
+            .with_context(|| format!("cannot listen on {address}"))
+    };
+    let api = (listen.https_port != listen.supervisor_port).then(|| bind(listen.https_port)).transpose()?;
+    Ok(Listeners { supervisor: bind(listen.supervisor_port)?, api })
+}
+
+pub(crate) fn policy(plan: &Plan) -> Result<Policy, Vec<String>> {
+    Policy::from_apiserver_args(|name| plan.apiserver.get_all(name).into_iter().map(str::to_owned).collect())
+}
+
+pub(crate) struct Front<'a> {
+    pub(crate) server: &'a Server,
+    pub(crate) issuer: Arc<Issuer>,
+    pub(crate) passwd: Passwd,
+    pub(crate) passwords: Arc<NodePasswords>,
+}
+
+impl Front<'_> {
+    pub(crate) fn serve(self, listeners: Listeners) -> Result<()> {
+        let server = self.server;
+        let policy = policy(&server.plan).map_err(|refusals| anyhow!(refusals.join("\n")))?;
+        let client_cas = policy.client_ca_file().map(|file| server.settings.layout.server().join(file));
+        let sources = Sources::new(self.issuer.files(), client_cas);
+        let (credentials, current) = watch::channel(parse(&sources.read()?)?);
+        server
+            .supervisor
+            .task("reloading the gateway's certificates", move || sources.clone().follow(credentials.clone()));
+        let gateway = Gateway::new(Config {
+            policy,
+            credentials: current,
+            upstream: Some(server.plan.apiserver_address()),
+            ready: server.api_ready.clone(),
+            limits: Limits::default(),
+        });
+        let routes: Vec<Arc<dyn Routes>> = vec![Arc::new(self.join_routes()?)];
+        for (listener, routes) in
+            [(listeners.supervisor, routes)].into_iter().chain(listeners.api.map(|api| (api, Vec::new())))
+        {
+            let gateway = gateway.clone();
+            server.supervisor.service(Tier::Api, |stop| async move { gateway.serve(listener, routes, stop).await });
+        }
+        Ok(())
+    }
+
+    fn join_routes(self) -> Result<JoinRoutes> {
+        let server = self.server;
+        let mut config = ClusterConfig::of(&server.settings);
+        config.ipsec_key =
+            String::from_utf8_lossy(&coracle_host::fs::read(&self.issuer.files().ipsec_key())?).trim().to_owned();
+        config.min_tls_version = server.plan.apiserver.get("tls-min-version").unwrap_or_default().to_owned();
+        config.cipher_suites =
+            server.plan.apiserver.get("tls-cipher-suites").map(|list| list.split(',').map(str::to_owned).collect());
+        Ok(JoinRoutes {
+            issuer: self.issuer,
+            passwd: watch::channel(self.passwd).1,
+            config,
+            reserved: Reserved {
+                names: server.certificates.names.of_the_api(),
+                service_ranges: server.settings.network.services.all().to_vec(),
+            },
+            passwords: self.passwords,
+            api: server.client.clone(),
+            api_ready: server.api_ready.clone(),
+            api_servers: server.api_servers.clone(),
+        })
+    }
+}
+
+/// The files behind the gateway's credentials. kube-apiserver follows edits to its client CAs, so the gateway must too.
+#[derive(Clone)]
+struct Sources([Option<PathBuf>; 6]);
+
+impl Sources {
+    fn new(files: &Files, client_cas: Option<PathBuf>) -> Self {
+        let (serving, proxy, roots) =
+            (files.leaf(Leaf::Gateway), files.leaf(Leaf::AuthProxy), files.authority(Ca::Server));
+        Self([
+            Some(serving.certificate),
+            Some(serving.key),
+            client_cas,
+            Some(proxy.certificate),
+            Some(proxy.key),
+            Some(roots.certificate),
+        ])
+    }
+
+    fn read(&self) -> Result<[Vec<u8>; 6]> {
+        let mut contents: [Vec<u8>; 6] = Default::default();
+        for (content, path) in contents.iter_mut().zip(&self.0) {
+            *content = path.as_deref().map(coracle_host::fs::read).transpose()?.unwrap_or_default();
+        }
+        Ok(contents)
+    }
+
+    async fn follow(self, credentials: watch::Sender<Arc<Credentials>>) -> Result<()> {
+        let mut files = FileWatch::new(self.0.iter().flatten().map(PathBuf::as_path))?;
+        let mut applied = None;
+        loop {
+            let contents = self.read()?;
+            if applied.as_ref() != Some(&contents) {
+                credentials.send_replace(parse(&contents)?);
+                applied = Some(contents);
+            }
+            files.changed().await?;
+        }
+    }
+}
+
+fn parse(
+    [serving_chain, serving_key, client_cas, front_proxy_chain, front_proxy_key, upstream_roots]: &[Vec<u8>; 6],
+) -> Result<Arc<Credentials>> {
+    let pem = Pem { serving_chain, serving_key, client_cas, front_proxy_chain, front_proxy_key, upstream_roots };
+    Ok(Arc::new(Credentials::from_pem(pem)?))
+}

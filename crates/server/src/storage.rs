@@ -1,0 +1,78 @@
+//! Chooses and starts the datastore.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use coracle_config::{DatastoreEndpoint, EncryptionProvider, Secret, ServerSettings};
+use coracle_control_plane::{Bootstrapper, Datastore};
+use coracle_pki::server::Files;
+use coracle_pki::{Pair, Token, encryption};
+use coracle_store::{Endpoint, Store};
+use coracle_supervise::{Backoff, Supervisor, Tier};
+use tokio::net::UnixListener;
+
+pub(crate) fn datastore(settings: &ServerSettings) -> Datastore {
+    let given = &settings.datastore;
+    match &given.endpoint {
+        DatastoreEndpoint::Etcd(members) => {
+            let identity =
+                given.cert_file.clone().zip(given.key_file.clone()).map(|(certificate, key)| Pair { certificate, key });
+            Datastore::Etcd { members: members.clone(), ca: given.ca_file.clone(), identity }
+        }
+        _ => Datastore::Embedded { socket: settings.layout.store_socket() },
+    }
+}
+
+pub(crate) async fn start(settings: &ServerSettings, supervisor: &Supervisor) -> Result<Datastore> {
+    let endpoint = match &settings.datastore.endpoint {
+        DatastoreEndpoint::Etcd(_) => return Ok(datastore(settings)),
+        DatastoreEndpoint::Sqlite(path) => Endpoint::sqlite(path),
+        DatastoreEndpoint::Postgres(url) | DatastoreEndpoint::Mysql(url) => url.expose().parse()?,
+    };
+    coracle_host::fs::create_private_dir(&settings.layout.server_db())?;
+    let socket = settings.layout.store_socket();
+    let wait = supervisor.board().wait("the datastore to open");
+    let mut opened = Some(open(&endpoint, &socket).await?);
+    drop(wait);
+    let keeper = supervisor.clone();
+    supervisor.service(Tier::Storage, |stop| async move {
+        while let Some((store, listener)) = opened {
+            if let Err(error) = store.serve_unix(listener, stop.clone()).await {
+                tracing::warn!("The datastore failed and is opened again: {error}");
+            }
+            store.close().await;
+            let reopen = keeper.retry("the datastore to open", Backoff::REMOTE, || open(&endpoint, &socket));
+            opened = stop.run_until_cancelled(reopen).await;
+        }
+    });
+    Ok(datastore(settings))
+}
+
+async fn open(endpoint: &Endpoint, socket: &Path) -> Result<(Store, UnixListener)> {
+    let listener = UnixListener::from_std(coracle_host::socket::bind_private(socket)?)?;
+    Ok((Store::open(endpoint).await?, listener))
+}
+
+pub(crate) fn bootstrapper(settings: &ServerSettings, supervisor: &Supervisor) -> Result<Bootstrapper> {
+    Ok(Bootstrapper {
+        files: Files::new(&settings.layout.server()),
+        server_password: password("--token", &settings.join.token)?,
+        agent_password: password("--agent-token", &settings.agent_token)?,
+        encrypt: settings.control_plane.secrets_encryption.map(|provider| match provider {
+            EncryptionProvider::Aescbc => encryption::Provider::Aescbc,
+            EncryptionProvider::Secretbox => encryption::Provider::Secretbox,
+        }),
+        supervisor: supervisor.clone(),
+    })
+}
+
+pub(crate) fn password(flag: &str, token: &Option<Secret>) -> Result<Option<String>> {
+    let Some(token) = token else { return Ok(None) };
+    match token.expose().parse::<Token>().as_ref().map(Token::password) {
+        Ok(Some(password)) => Ok(Some(password.to_owned())),
+        Ok(None) => {
+            bail!("{flag} is a bootstrap token, which only joins agents; give a server the token in server/token")
+        }
+        Err(error) => bail!("{flag}: {error}"),
+    }
+}

@@ -1,0 +1,67 @@
+//! What Coracle reads of a Node.
+
+use std::net::IpAddr;
+
+use coracle_supervise::Supervisor;
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1 as core;
+use kube::runtime::watcher;
+
+use crate::View;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    pub uid: String,
+    pub internal_addresses: Vec<IpAddr>,
+    pub external_addresses: Vec<IpAddr>,
+    pub pod_ranges: Vec<IpNet>,
+    /// `None` until a kubelet has reported.
+    pub kubelet_port: Option<u16>,
+    pub boot_id: String,
+    /// Why pods cannot be scheduled here yet, as Kubernetes says it. `None` when they can.
+    pub not_ready: Option<String>,
+}
+
+/// All Nodes, or only the one with this name.
+pub fn watch_nodes(supervisor: &Supervisor, client: kube::Client, only: Option<&str>) -> View<Node> {
+    let field_selector = only.map(|name| format!("metadata.name={name}"));
+    View::start(
+        supervisor,
+        kube::Api::all(client),
+        watcher::Config { field_selector, ..Default::default() },
+        Node::slim,
+    )
+}
+
+impl Node {
+    fn slim(node: core::Node) -> Self {
+        let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let addresses = |kind: &str| -> Vec<IpAddr> {
+            let of_kind = status.addresses.iter().flatten().filter(|address| address.type_ == kind);
+            of_kind.filter_map(|address| address.address.parse().ok()).collect()
+        };
+        let port = status.daemon_endpoints.as_ref().and_then(|endpoints| endpoints.kubelet_endpoint.as_ref());
+        Self {
+            uid: node.metadata.uid.unwrap_or_default(),
+            internal_addresses: addresses("InternalIP"),
+            external_addresses: addresses("ExternalIP"),
+            pod_ranges: spec.pod_cidrs.iter().flatten().filter_map(|range| range.parse().ok()).collect(),
+            kubelet_port: port.and_then(|endpoint| u16::try_from(endpoint.port).ok()).filter(|port| *port != 0),
+            boot_id: status.node_info.as_ref().map(|info| info.boot_id.clone()).unwrap_or_default(),
+            not_ready: not_ready(&spec, &status),
+        }
+    }
+}
+
+fn not_ready(spec: &core::NodeSpec, status: &core::NodeStatus) -> Option<String> {
+    match status.conditions.iter().flatten().find(|condition| condition.type_ == "Ready") {
+        None => Some("the kubelet has not reported yet".to_owned()),
+        Some(ready) if ready.status != "True" => Some(ready.message.clone().unwrap_or_default()),
+        Some(_) => {
+            let mut keys = spec.taints.iter().flatten().map(|taint| taint.key.as_str());
+            let lingering =
+                keys.find(|key| matches!(*key, "node.kubernetes.io/not-ready" | "node.kubernetes.io/unreachable"));
+            lingering.map(|key| format!("the controller manager has yet to remove the taint {key}"))
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! One watch, many cheap readers.
+//!
+//! A relist is built aside and swapped in whole, so no reader acts on half a list. Readers wake only
+//! when a field that the view keeps has changed.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::time::Duration;
+
+use coracle_supervise::{Backoff, Supervisor, Tier};
+use futures::StreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+/// Restarts of the API are shorter than this, and are not worth a warning.
+const QUIET_OUTAGE: Duration = Duration::from_secs(30);
+
+/// By name, or by `NAMESPACE/NAME`.
+pub type Items<T> = BTreeMap<String, T>;
+
+pub struct View<T>(watch::Receiver<Option<Items<T>>>);
+
+impl<T> Clone for View<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: PartialEq + Send + Sync + 'static> View<T> {
+    /// Watches until the node stops or every reader is gone, keeping what `slim` makes of each object.
+    pub fn start<K>(supervisor: &Supervisor, api: Api<K>, config: watcher::Config, slim: fn(K) -> T) -> Self
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let (sender, receiver) = watch::channel(None);
+        let board = supervisor.board().clone();
+        let topic = format!("watch {} {config:?}", api.resource_url());
+        supervisor.background(Tier::Client, async move {
+            let mut events = watcher::watcher(api, config).boxed();
+            let mut writer = Writer { sender: sender.clone(), relist: Items::new() };
+            let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+            let mut failing_since: Option<Instant> = None;
+            loop {
+                // A watch that resumes has nothing to say, so silence after a failure is recovery.
+                let event = tokio::select! {
+                    () = sender.closed() => return board.clear(&topic),
+                    () = tokio::time::sleep(Duration::from_secs(15)), if failing_since.is_some() => None,
+                    Some(event) = events.next() => Some(event),
+                };
+                match event {
+                    Some(Err(error)) => {
+                        if failing_since.get_or_insert_with(Instant::now).elapsed() > QUIET_OUTAGE {
+                            board.warn(&topic, format!("cannot watch {}: {}", K::plural(&()), describe(error)));
+                        }
+                        backoff.sleep().await;
+                    }
+                    // This one comes before the request, and proves nothing.
+                    Some(Ok(Event::Init)) => writer.relist.clear(),
+                    working => {
+                        if failing_since.take().is_some() {
+                            board.clear(&topic);
+                            backoff.reset();
+                        }
+                        if let Some(Ok(event)) = working {
+                            writer.take(event, slim);
+                        }
+                    }
+                }
+            }
+        });
+        Self(receiver)
+    }
+}
+
+impl<T> View<T> {
+    /// `None` until the first list has arrived.
+    pub fn read<R>(&self, look: impl FnOnce(&Items<T>) -> R) -> Option<R> {
+        self.0.borrow().as_ref().map(look)
+    }
+
+    /// Looks now and after every change, until `look` finds something.
+    pub async fn wait_for<R>(&mut self, mut look: impl FnMut(&Items<T>) -> Option<R>) -> R {
+        loop {
+            let found = self.0.borrow_and_update().as_ref().and_then(&mut look);
+            match found {
+                Some(found) => return found,
+                None => self.changed().await,
+            }
+        }
+    }
+
+    /// Waits for the first list if need be.
+    pub async fn current<R>(&mut self, mut look: impl FnMut(&Items<T>) -> R) -> R {
+        self.wait_for(|items| Some(look(items))).await
+    }
+
+    /// Returns at the next change since this reader last waited; never, once the node is stopping.
+    pub async fn changed(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+fn describe(error: watcher::Error) -> String {
+    match error {
+        watcher::Error::InitialListFailed(error)
+        | watcher::Error::WatchStartFailed(error)
+        | watcher::Error::WatchFailed(error) => crate::describe(error),
+        other => other.to_string(),
+    }
+}
+
+struct Writer<T> {
+    sender: watch::Sender<Option<Items<T>>>,
+    relist: Items<T>,
+}
+
+impl<T: PartialEq> Writer<T> {
+    fn take<K: Resource>(&mut self, event: Event<K>, slim: fn(K) -> T) {
+        let key =
+            |object: &K| object.namespace().map_or(object.name_any(), |space| format!("{space}/{}", object.name_any()));
+        self.sender.send_if_modified(|items| match (event, items) {
+            (Event::InitApply(object), _) => {
+                self.relist.insert(key(&object), slim(object));
+                false
+            }
+            (Event::InitDone, items) => {
+                let before = items.replace(std::mem::take(&mut self.relist));
+                before != *items
+            }
+            (Event::Apply(object), Some(items)) => {
+                let key = key(&object);
+                let before = items.insert(key.clone(), slim(object));
+                before.as_ref() != items.get(&key)
+            }
+            (Event::Delete(object), Some(items)) => items.remove(&key(&object)).is_some(),
+            (Event::Init, _) | (_, None) => false,
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Namespace;
+    use kube::api::ObjectMeta;
+
+    use super::*;
+
+    fn object(name: &str, generation: i64, version: &str) -> Namespace {
+        let (name, generation, resource_version) = (Some(name.into()), Some(generation), Some(version.into()));
+        Namespace {
+            metadata: ObjectMeta { name, generation, resource_version, ..Default::default() },
+            ..Default::default()
+        }
+    }
+
+    #[test]
+    fn readers_see_whole_lists_and_wake_only_for_kept_fields() {
+        let (sender, mut receiver) = watch::channel(None);
+        let mut writer = Writer { sender, relist: Items::new() };
+        let mut step = |event| {
+            writer.take(event, |object: Namespace| object.metadata.generation.unwrap());
+            let items = receiver.borrow_and_update();
+            items.has_changed().then(|| items.iter().flatten().map(|(k, v)| format!("{k}{v}")).collect::<String>())
+        };
+        assert_eq!(step(Event::InitApply(object("a", 1, "1"))), None);
+        assert_eq!(step(Event::InitDone), Some("a1".into()));
+        assert_eq!(step(Event::Apply(object("a", 1, "2"))), None);
+        assert_eq!(step(Event::Apply(object("b", 1, "3"))), Some("a1b1".into()));
+        assert_eq!(step(Event::InitApply(object("b", 2, "4"))), None);
+        assert_eq!(step(Event::InitDone), Some("b2".into()));
+        assert_eq!(step(Event::Delete(object("b", 2, "5"))), Some(String::new()));
+    }
+}
