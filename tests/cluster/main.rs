@@ -1,5 +1,11 @@
 //! Whole-cluster tests, which drive the built binary on sandbox hosts. They need root.
 
+mod certificates;
+mod control_plane;
 mod gateway;
 pub mod harness;
+mod join_routes;
+mod lifecycle;
 mod sandbox;
+mod server_options;
+mod workloads;

@@ -24,6 +24,7 @@ const DEFAULT_DATA_DIR: &str = "/var/lib/coracle";
 const DEFAULT_PORT: u16 = 6443;
 const START_LIMIT: Duration = Duration::from_secs(600);
 const STOP_LIMIT: Duration = Duration::from_secs(180);
+const QUIET: Duration = Duration::from_secs(10);
 const TAIL_LINES: usize = 30;
 
 #[derive(Default)]
@@ -214,7 +215,8 @@ impl Host<'_> {
     pub fn await_ready(&self, progress: Progress<'_>) -> Result<()> {
         let deadline = Instant::now() + START_LIMIT;
         let mut connection = Connection::open(&self.require_up()?, &Request::Watch)?;
-        let mut message = String::new();
+        let (mut message, mut told) = (String::new(), Instant::now());
+        progress(&format!("Starting {}", self.name()));
         while let Some(status) = connection.next(deadline).with_context(|| format!("{} is not ready", self.name()))? {
             if status.ready {
                 progress(&format!("{} is ready at {}", self.name(), self.address()));
@@ -224,8 +226,11 @@ impl Host<'_> {
                 let how = status.ended.unwrap_or_default();
                 return Err(self.failure(&format!("ended before it was ready ({how})"), &status.message));
             }
-            if status.message != message {
-                message = status.message;
+            let is_news = status.message != message;
+            message = status.message;
+            // An ordinary start passes through dozens of waits; only a slow one is worth following.
+            if is_news && told.elapsed() > QUIET {
+                told = Instant::now();
                 progress(&format!("{}: {message}", self.name()));
             }
         }

@@ -6,26 +6,20 @@ use parking_lot::{Condvar, Mutex};
 
 const MAX_CLUSTERS: usize = 2;
 
-/// The test that owns each running cluster. The shared one has none.
-static OWNERS: Mutex<Vec<Option<ThreadId>>> = Mutex::new(Vec::new());
+/// The test that owns each running cluster.
+static OWNERS: Mutex<Vec<ThreadId>> = Mutex::new(Vec::new());
 static FREED: Condvar = Condvar::new();
 
-pub struct Slot(Option<ThreadId>);
+pub struct Slot(ThreadId);
 
 impl Slot {
     /// A test that has a slot gets further ones at once, or it could wait for itself.
     pub fn take() -> Self {
-        let owner = Some(thread::current().id());
+        let owner = thread::current().id();
         let mut owners = OWNERS.lock();
         FREED.wait_while(&mut owners, |owners| owners.len() >= MAX_CLUSTERS && !owners.contains(&owner));
         owners.push(owner);
         Self(owner)
-    }
-
-    /// Never waits, since the tests that hold the slots may be waiting for the shared cluster.
-    pub fn take_for_shared() -> Self {
-        OWNERS.lock().push(None);
-        Self(None)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Drives the built `coracle` through `coracle sandbox`. Everything blocks, and panics on failure unless its name
 //! starts with `try_`.
 
+mod apps;
 mod command;
 mod host;
 mod image;
@@ -9,6 +10,7 @@ mod sandbox;
 
 use std::time::{Duration, Instant};
 
+pub use apps::{assert_mentions, fake_clock, holds};
 pub use command::{Background, CORACLE, Outcome, coracle, try_coracle};
 pub use host::Host;
 pub use image::{BUSYBOX, busybox_image, busybox_program};

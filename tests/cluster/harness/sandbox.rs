@@ -36,7 +36,7 @@ pub fn shared() -> &'static Sandbox {
     let made = SHARED.get_or_init(|| {
         // SAFETY: the handler is a plain function that lives as long as the process.
         unsafe { libc::atexit(take_down) };
-        let sandbox = Sandbox::create("shared", &[], Some(Slot::take_for_shared()))?;
+        let sandbox = Sandbox::create("shared", &[], None)?;
         sandbox.try_load(busybox_image())?;
         Ok(sandbox)
     });
@@ -48,6 +48,12 @@ impl Sandbox {
     #[track_caller]
     pub fn up(name: &str, options: &[&str]) -> Self {
         Self::try_up(name, options).expect("a cluster")
+    }
+
+    /// A ready cluster that will mostly idle, and so keeps no other test waiting.
+    #[track_caller]
+    pub fn idling(name: &str, options: &[&str]) -> Self {
+        Self::create(name, options, None).expect("a cluster")
     }
 
     pub fn try_up(name: &str, options: &[&str]) -> Result<Self, String> {

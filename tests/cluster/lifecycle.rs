@@ -1,0 +1,90 @@
+//! Stops, crashes and restarts. One cluster goes through all of them, in a data directory with a space.
+
+use crate::harness::{Host, PATIENCE, Sandbox, assert_mentions, busybox_image, eventually};
+
+const DATA_DIR: &str = "/var/lib/my cluster";
+const CHILDREN: [&str; 6] = ["containerd", "kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubelet"];
+
+#[test]
+fn pods_and_data_outlive_every_kind_of_stop() {
+    let cluster = Sandbox::up("lifecycle", &[&format!("--server-arg=--data-dir={DATA_DIR}")]);
+    let host = cluster.host("server-1");
+    cluster.load(busybox_image());
+    cluster.deploy_web("web", "");
+    let url = format!("http://{}", cluster.service_host("web"));
+    host.await_page(&url);
+    let containers = cluster.containers();
+    let undisturbed = || {
+        eventually("exec", PATIENCE, || cluster.try_exec("web", "true"));
+        assert_eq!(cluster.containers(), containers);
+        assert_eq!(running(&host), CHILDREN.map(|name| &name[..name.len().min(15)]));
+    };
+
+    a_second_server_is_refused(&host);
+    each_killed_child_comes_back_alone(&host);
+    undisturbed();
+
+    let written = settings_files(&host);
+    host.stop();
+    assert_eq!(running(&host), [""; 0]);
+    host.try_fetch(&url).expect("the Service answers while coracle is stopped");
+    assert_mentions(&host.try_sh("coracle status").unwrap_err(), &["not running", DATA_DIR]);
+    host.start();
+    undisturbed();
+    assert_eq!(settings_files(&host), written, "a second start rewrites nothing");
+
+    host.sh(&format!("kill -9 {}", host.coracle_pid().unwrap()));
+    host.try_fetch(&url).expect("the Service answers after coracle was killed");
+    eventually("the sandbox to notice", PATIENCE, || host.coracle_pid().map_or(Ok(()), |pid| Err(pid.to_string())));
+    host.start();
+    undisturbed();
+
+    cluster.kubectl(&["create", "configmap", "last-write"]);
+    host.kill();
+    host.start();
+    cluster.kubectl(&["get", "configmap/last-write"]);
+    assert_eq!(host.await_page(&url), cluster.pod_of("web") + "\n");
+
+    killall_leaves_only_data(&host);
+    host.start();
+    host.await_page(&url);
+}
+
+/// The names of the supervised programs that run, as the kernel cuts them.
+fn running(host: &Host) -> Vec<String> {
+    host.sh("ps -eo comm= | grep -E '^(kube|containerd$)' | LC_ALL=C sort").lines().map(str::to_owned).collect()
+}
+
+fn settings_files(host: &Host) -> String {
+    host.sh(&format!(
+        "cd '{DATA_DIR}'; find server/tls server/cred server/etc server/token agent/etc agent/*.* /etc/coracle -type f -printf '%p %i %T@\\n' | sort"
+    ))
+}
+
+fn a_second_server_is_refused(host: &Host) {
+    let refusal = host.try_run(&["coracle", "server", "--data-dir", DATA_DIR]).unwrap_err();
+    assert_mentions(&refusal, &[&format!("another Coracle (process {})", host.coracle_pid().unwrap()), DATA_DIR]);
+    assert!(!refusal.contains("port 6443"), "{refusal}");
+}
+
+fn each_killed_child_comes_back_alone(host: &Host) {
+    let pids = || CHILDREN.map(|name| host.process(name)["pid"].as_u64());
+    for (index, name) in CHILDREN.into_iter().enumerate() {
+        let mut before = pids();
+        host.sh(&format!("kill -9 {}", before[index].unwrap()));
+        before[index] = eventually(name, PATIENCE, || {
+            let child = host.process(name);
+            if child["restarts"] == 1 && child["state"] == "running" { Ok(child["pid"].as_u64()) } else { Err(child.to_string()) }
+        });
+        host.await_ready();
+        assert_eq!(pids(), before, "after killing {name}");
+        assert_eq!(host.process(name)["lastExit"], "was killed by signal 9");
+    }
+}
+
+fn killall_leaves_only_data(host: &Host) {
+    host.sh("nft add table inet foreign; coracle killall");
+    let left = host.sh("ps -eo comm= | grep -E 'kube|containerd|httpd|pause' || true; grep -E 'kubelet/pods|/run/k3s|netns/cni' /proc/mounts || true");
+    assert_eq!(left, "");
+    assert_eq!(host.sh("nft list tables; ls /sys/class/net | grep -E 'cni|veth' || true"), "table inet foreign\n");
+}
