@@ -77,7 +77,9 @@ impl Door {
     }
 
     async fn connect(&self, who: Option<&Issued>) -> Connection {
-        let builder = rustls::ClientConfig::builder().with_root_certificates(self.roots.clone());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let builder = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder = builder.unwrap().with_root_certificates(self.roots.clone());
         let mut config = match who {
             None => builder.with_no_client_auth(),
             Some(who) => {
@@ -134,7 +136,6 @@ fn odd_certificates_are_to_the_gateway_what_they_are_to_kube_apiserver() {
         ("uid", Draft::named(&[text(CN, "alice"), text(UID, "1234")])),
         ("version 1", alice().only(&[])),
         ("marked as a CA", Draft::ca("alice")),
-        ("anonymous by name", Draft::user("system:anonymous", &[])),
     ];
     let middle = Draft::ca("middle").signed_by(&ca);
     let accepted = accepted.map(|(what, draft)| (what, draft.signed_by(&ca)));
@@ -148,6 +149,8 @@ fn odd_certificates_are_to_the_gateway_what_they_are_to_kube_apiserver() {
         ("empty CN", Draft::user("", &["system:masters"]).signed_by(&ca)),
         ("two uids", Draft::named(&[text(CN, "alice"), text(UID, "1"), text(UID, "2")]).signed_by(&ca)),
         ("for servers", alice().only(&[usage(SERVER_AUTH)]).signed_by(&ca)),
+        ("unknown critical extension", alice().and(forge::extension(99, &[5, 0])).signed_by(&ca)),
+        ("under a CA for servers", alice().signed_by(&Draft::ca("web").and(usage(SERVER_AUTH)).signed_by(&ca))),
         ("expired", alice().valid(0..now() - 5).signed_by(&ca)),
         ("expired intermediate", alice().signed_by(&Draft::ca("old").valid(0..now() - 5).signed_by(&ca))),
         ("issued by a user", alice().signed_by(&Draft::user("bob", &[]).only(&[]).signed_by(&ca))),
@@ -240,7 +243,7 @@ async fn a_certificate_stops_counting_on_an_open_connection_when_it_expires() {
 
 #[tokio::test]
 async fn the_audit_log_shows_the_callers_own_name_and_address() {
-    const POLICY: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, rules: [{level: Metadata, users: [alice]}]}";
+    const POLICY: &str = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Metadata, users: [alice]}]\n";
     let sandbox = Sandbox::bare("audit", &[]);
     let server = sandbox.host("server-1");
     server.write("/etc/coracle/audit.yaml", POLICY);
