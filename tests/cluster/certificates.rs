@@ -28,9 +28,14 @@ fn a_cluster_outlives_two_lifetimes_of_its_certificates() {
     assert!(!cluster.kubectl(&["get", "events", "-A"]).contains("NodeNotReady"));
 
     host.sh("cd /var/lib/coracle; for leaf in $(find server/tls agent/*.crt -name '*.crt'); do openssl x509 -checkend 10 -in $leaf; done");
-    let refused = host.sh("cd /var/lib/coracle/logs; grep -E 'Unauthorized|provide credentials' kubelet.log kube-[cps]*.log || true");
+    let refused = host
+        .sh("cd /var/lib/coracle/logs; grep -E 'Unauthorized|provide credentials' kubelet.log kube-[cps]*.log || true");
     assert_eq!(refused, "", "no client was ever turned away");
-    assert!(host.status()["processes"].as_array().unwrap().iter().all(|child| child["restarts"] == 0), "{}", host.status());
+    assert!(
+        host.status()["processes"].as_array().unwrap().iter().all(|child| child["restarts"] == 0),
+        "{}",
+        host.status()
+    );
 }
 
 #[test]

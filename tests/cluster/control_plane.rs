@@ -39,10 +39,15 @@ fn the_node_is_untainted_and_may_only_touch_what_is_its_own() {
     let node = cluster.get(&["node/server-1"]);
     assert_eq!((&node["spec"]["podCIDR"], &node["spec"]["taints"]), (&json!("10.42.0.0/24"), &json!(null)));
     let as_node = |words: &str| {
-        cluster.host("server-1").try_sh(&format!("kubectl --kubeconfig /var/lib/coracle/agent/kubelet.kubeconfig {words}"))
+        cluster
+            .host("server-1")
+            .try_sh(&format!("kubectl --kubeconfig /var/lib/coracle/agent/kubelet.kubeconfig {words}"))
     };
     assert_mentions(&as_node("get secrets -A").unwrap_err(), &["Forbidden", "system:node:server-1"]);
-    assert_mentions(&as_node("label node server-1 node-restriction.kubernetes.io/x=y").unwrap_err(), &["not allowed to modify"]);
+    assert_mentions(
+        &as_node("label node server-1 node-restriction.kubernetes.io/x=y").unwrap_err(),
+        &["not allowed to modify"],
+    );
     assert_eq!(cluster.kubectl(&["get", "pods", "-n", "kube-system", "-o", "name"]), "");
 }
 
@@ -52,15 +57,26 @@ fn clients_are_told_the_public_port_and_never_the_loopback_one() {
     let public = format!("{}:6443", cluster.host("server-1").address());
     assert_mentions(&cluster.kubectl(&["get", "--raw", "/api"]), &[&public]);
     let discovery = cluster.kubectl(&["get", "--raw", "/.well-known/openid-configuration"]);
-    assert_mentions(&discovery, &["\"https://kubernetes.default.svc.cluster.local\"", &format!("https://{public}/openid/v1/jwks")]);
+    assert_mentions(
+        &discovery,
+        &["\"https://kubernetes.default.svc.cluster.local\"", &format!("https://{public}/openid/v1/jwks")],
+    );
     assert_eq!(cluster.field("service/kubernetes", ".spec.clusterIP} {.spec.ports[0].targetPort"), "10.43.0.1 6443");
 
     // Someone's edit is undone.
     let wrong = r#"{"subsets":[{"addresses":[{"ip":"198.18.255.9"}],"ports":[{"name":"https","port":1}]}]}"#;
     cluster.kubectl(&["patch", "endpoints/kubernetes", "--type=merge", "-p", wrong]);
-    eventually("the endpoints", PATIENCE, || holds(&cluster.kubectl(&["get", "endpoints/kubernetes"]), &format!(" {public} ")));
+    eventually("the endpoints", PATIENCE, || {
+        holds(&cluster.kubectl(&["get", "endpoints/kubernetes"]), &format!(" {public} "))
+    });
     assert_eq!(cluster.field("endpointslice/kubernetes", ".endpoints[*].addresses[*]}:{.ports[*].port"), public);
-    assert_eq!(cluster.get(&["endpointslices", "-l", "kubernetes.io/service-name=kubernetes"])["items"].as_array().unwrap().len(), 1);
+    assert_eq!(
+        cluster.get(&["endpointslices", "-l", "kubernetes.io/service-name=kubernetes"])["items"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
 }
 
 #[test]
@@ -77,18 +93,32 @@ fn each_signer_uses_its_authority() {
     for (name, subject, usage, authority) in [
         ("kube-apiserver-client", "/CN=someone", "client auth", "client-ca"),
         ("kube-apiserver-client-kubelet", "/O=system:nodes/CN=system:node:x", "client auth", "client-ca"),
-        ("kubelet-serving", "/O=system:nodes/CN=system:node:x -addext subjectAltName=DNS:x", "server auth", "server-ca"),
+        (
+            "kubelet-serving",
+            "/O=system:nodes/CN=system:node:x -addext subjectAltName=DNS:x",
+            "server auth",
+            "server-ca",
+        ),
     ] {
         let request = host.sh(&format!("openssl req -new -key {TLS}/client-admin.key -subj {subject}"));
         let spec = json!({"request": STANDARD.encode(request), "signerName": format!("kubernetes.io/{name}"), "usages": ["digital signature", usage]});
         let kind = "CertificateSigningRequest";
-        cluster.apply(&json!({"apiVersion": "certificates.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}).to_string());
+        cluster.apply(
+            &json!({"apiVersion": "certificates.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
+                .to_string(),
+        );
         cluster.kubectl(&["certificate", "approve", name]);
         cluster.kubectl(&["wait", &format!("csr/{name}"), "--for=jsonpath={.status.certificate}", "--timeout=180s"]);
-        host.write("/run/signed.crt", STANDARD.decode(cluster.field(&format!("csr/{name}"), ".status.certificate")).unwrap());
+        host.write(
+            "/run/signed.crt",
+            STANDARD.decode(cluster.field(&format!("csr/{name}"), ".status.certificate")).unwrap(),
+        );
         host.sh(&format!("openssl verify -CAfile {TLS}/{authority}.crt /run/signed.crt"));
     }
-    assert_eq!(cluster.field("configmap/kube-root-ca.crt", r".data.ca\.crt"), host.read(&format!("{TLS}/server-ca.crt")));
+    assert_eq!(
+        cluster.field("configmap/kube-root-ca.crt", r".data.ca\.crt"),
+        host.read(&format!("{TLS}/server-ca.crt"))
+    );
 }
 
 #[test]

@@ -32,11 +32,24 @@ fn anyone_gets_the_ca_and_only_members_get_the_rest() {
     assert_eq!(call("/cacerts", ""), (200, ca.clone()));
     assert_eq!(call("/ping", ""), (200, "pong".into()));
     assert_eq!(call("/v1-k3s/server-ca.crt", AGENT), (200, ca));
-    assert_eq!(call("/v1-k3s/readyz", "--cert agent/client-kubelet.crt --key agent/client-kubelet.key"), (200, "ok".into()));
+    assert_eq!(
+        call("/v1-k3s/readyz", "--cert agent/client-kubelet.crt --key agent/client-kubelet.key"),
+        (200, "ok".into())
+    );
     let account = format!("-H 'Authorization: Bearer {}'", shared().kubectl(&["create", "token", "default"]).trim());
-    for (credential, code) in [("", 403), ("-u node:wrong", 401), ("-u server:$PASSWORD", 403), ("-H 'Authorization: Bearer x'", 401), (&account, 403)] {
+    for (credential, code) in [
+        ("", 403),
+        ("-u node:wrong", 401),
+        ("-u server:$PASSWORD", 403),
+        ("-H 'Authorization: Bearer x'", 401),
+        (&account, 403),
+    ] {
         let (status, body) = call("/v1-k3s/config", credential);
-        assert_eq!((status, &serde_json::from_str::<Value>(&body).unwrap()["kind"]), (code, &json!("Status")), "{credential}");
+        assert_eq!(
+            (status, &serde_json::from_str::<Value>(&body).unwrap()["kind"]),
+            (code, &json!("Status")),
+            "{credential}"
+        );
     }
 }
 
@@ -44,11 +57,21 @@ fn anyone_gets_the_ca_and_only_members_get_the_rest() {
 fn a_bootstrap_token_is_a_credential() {
     let fields = ["token-id=abc123", "token-secret=0123456789abcdef", "usage-bootstrap-authentication=true"];
     let literals = fields.map(|field| format!("--from-literal={field}"));
-    let create = ["-n", "kube-system", "create", "secret", "generic", "bootstrap-token-abc123", "--type=bootstrap.kubernetes.io/token"];
+    let create = [
+        "-n",
+        "kube-system",
+        "create",
+        "secret",
+        "generic",
+        "bootstrap-token-abc123",
+        "--type=bootstrap.kubernetes.io/token",
+    ];
     shared().kubectl(&[&create[..], &literals.each_ref().map(String::as_str)].concat());
-    eventually("the token to count", PATIENCE, || match call("/v1-k3s/config", "-H 'Authorization: Bearer abc123.0123456789abcdef'") {
-        (200, _) => Ok(()),
-        (_, body) => Err(body),
+    eventually("the token to count", PATIENCE, || {
+        match call("/v1-k3s/config", "-H 'Authorization: Bearer abc123.0123456789abcdef'") {
+            (200, _) => Ok(()),
+            (_, body) => Err(body),
+        }
     });
 }
 

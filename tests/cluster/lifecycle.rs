@@ -3,7 +3,8 @@
 use crate::harness::{Host, PATIENCE, Sandbox, assert_mentions, busybox_image, eventually};
 
 const DATA_DIR: &str = "/var/lib/my cluster";
-const CHILDREN: [&str; 6] = ["containerd", "kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubelet"];
+const CHILDREN: [&str; 6] =
+    ["containerd", "kube-apiserver", "kube-controller-manager", "kube-proxy", "kube-scheduler", "kubelet"];
 
 #[test]
 fn pods_and_data_outlive_every_kind_of_stop() {
@@ -74,7 +75,11 @@ fn each_killed_child_comes_back_alone(host: &Host) {
         host.sh(&format!("kill -9 {}", before[index].unwrap()));
         before[index] = eventually(name, PATIENCE, || {
             let child = host.process(name);
-            if child["restarts"] == 1 && child["state"] == "running" { Ok(child["pid"].as_u64()) } else { Err(child.to_string()) }
+            if child["restarts"] == 1 && child["state"] == "running" {
+                Ok(child["pid"].as_u64())
+            } else {
+                Err(child.to_string())
+            }
         });
         host.await_ready();
         assert_eq!(pids(), before, "after killing {name}");
@@ -86,5 +91,9 @@ fn killall_leaves_only_data(host: &Host) {
     host.sh("nft add table inet foreign; coracle killall");
     let left = host.sh("ps -eo comm= | grep -E 'kube|containerd|httpd|pause' || true; grep -E 'kubelet/pods|/run/k3s|netns/cni' /proc/mounts || true");
     assert_eq!(left, "");
-    assert_eq!(host.sh("nft list tables; ls /sys/class/net | grep -E 'cni|veth' || true"), "table inet foreign\n");
+    let network = host.sh("nft list ruleset; ls /sys/class/net").to_lowercase();
+    assert!(
+        network.contains("foreign") && !["kube", "cni", "coracle", "veth"].iter().any(|ours| network.contains(ours)),
+        "{network}"
+    );
 }

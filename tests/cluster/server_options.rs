@@ -13,12 +13,15 @@ fn all_mistakes_are_reported_together_and_nothing_is_written() {
     host.write("/etc/coracle/config.yaml", "node-nmae: x\ncluster-dns: 10.50.0.10\n");
     let refusal = host.try_sh(
         "coracle server --cluster-cidr 10.43.0.0/17 --docker --node-ip 192.0.2.200 --token K10cut \
-           --write-kubeconfig-group nobody-at-all --kube-apiserver-arg tls-sni-cert-key=a,b",
+           --write-kubeconfig-group nobody-at-all --kube-apiserver-arg tls-sni-cert-key=a,b --kube-apiserver-arg secure-port=1",
     );
     let refusal = refusal.unwrap_err();
     let said = refusal.split_once("):\n").unwrap().1;
-    assert_mentions(said, &["node-name", "overlap", "10.50.0.10", "--docker", "192.0.2.200", "K10", "nobody-at-all", "tls-sni-cert-key"]);
-    assert_mentions(said, &["port 6443", "busybox (process"]);
+    assert_mentions(
+        said,
+        &["node-name", "overlap", "10.50.0.10", "--docker", "192.0.2.200", "K10", "nobody-at-all", "tls-sni-cert-key"],
+    );
+    assert_mentions(said, &["secure-port", "port 6443", "busybox (process"]);
     assert_eq!(host.sh("ls -d /var/lib/coracle /etc/rancher /run/coracle /etc/coracle/k* 2>/dev/null || true"), "");
 }
 
@@ -58,10 +61,18 @@ kube-scheduler-arg: secure-port=10359
     let kubectl = |words: &str| host.sh(&format!("unset KUBECONFIG; coracle kubectl {words}"));
     let node: serde_json::Value = serde_json::from_str(&kubectl("get nodes -o jsonpath={.items[0]}")).unwrap();
     assert_eq!(node["metadata"]["name"], format!("till-{}", host.read("/etc/rancher/node/id").trim()));
-    let facts = [&node["metadata"]["labels"]["room"], &node["spec"]["taints"][0]["key"], &node["spec"]["podCIDR"], &node["status"]["capacity"]["pods"]];
+    let facts = [
+        &node["metadata"]["labels"]["room"],
+        &node["spec"]["taints"][0]["key"],
+        &node["spec"]["podCIDR"],
+        &node["status"]["capacity"]["pods"],
+    ];
     assert_eq!(json!(facts), json!(["attic", "till", "172.20.0.0/26", "42"]));
     assert_mentions(&host.read("/var/log/own.log"), &["no network address", "The cluster is ready"]);
-    assert_eq!(host.sh("stat -Lc '%a %G' /etc/coracle/kubeconfig.yaml; readlink /etc/coracle/kubeconfig.yaml"), "640 daemon\n/var/lib/out/admin.yaml\n");
+    assert_eq!(
+        host.sh("stat -Lc '%a %G' /etc/coracle/kubeconfig.yaml; readlink /etc/coracle/kubeconfig.yaml"),
+        "640 daemon\n/var/lib/out/admin.yaml\n"
+    );
     assert_mentions(&host.command_line("kube-apiserver").join(" "), &["svc.shop.test,k3s", "--api-audiences=shop"]);
 
     let curl = "curl -s --cacert /var/lib/coracle/server/tls/server-ca.crt -o /dev/null -w '%{http_code} '";
@@ -73,7 +84,10 @@ kube-scheduler-arg: secure-port=10359
 
     kubectl("run web --image test.local/busybox:1 -- httpd -f -p 8080 -h /etc");
     kubectl("expose pod web --port 8080 --type NodePort");
-    let (address, port) = kubectl("get service web -o 'jsonpath={.spec.clusterIP} {.spec.ports[0].nodePort}'").split_once(' ').map(|(a, p)| (a.to_owned(), p.parse().unwrap())).unwrap();
+    let (address, port) = kubectl("get service web -o 'jsonpath={.spec.clusterIP} {.spec.ports[0].nodePort}'")
+        .split_once(' ')
+        .map(|(a, p)| (a.to_owned(), p.parse().unwrap()))
+        .unwrap();
     assert!((20000..=20010).contains(&port));
     assert_eq!(host.await_page(&format!("http://{address}:8080/hostname")), "web\n");
     assert_mentions(&kubectl("exec web -- cat /etc/resolv.conf"), &["svc.shop.test", "nameserver 172.21.0.10"]);
@@ -95,7 +109,10 @@ fn an_ipv6_only_cluster_runs_pods_and_services() {
     let cluster = Sandbox::up("ipv6", &ranges);
     let host = cluster.host("server-1");
     assert_mentions(&host.sh("ss -Hltn"), &["[::1]:6444", "[::1]:10257"]);
-    assert_eq!(host.sh("kubectl get endpointslice/kubernetes -o jsonpath={.endpoints[*].addresses[*]}"), host.address6().to_string());
+    assert_eq!(
+        host.sh("kubectl get endpointslice/kubernetes -o jsonpath={.endpoints[*].addresses[*]}"),
+        host.address6().to_string()
+    );
     cluster.load(busybox_image());
     host.sh("kubectl run web --image test.local/busybox:1 --port 8080 --expose -- httpd -f -p 8080 -h /etc");
     let address = host.sh("kubectl get service web -o jsonpath={.spec.clusterIP}");
@@ -125,12 +142,18 @@ fn an_external_etcd_holds_the_cluster_and_its_keys() {
         format!("--datastore-keyfile={dir}/etcd.key"),
     ];
     host.start_with(&[&["--no-wait", "--"], &arguments.each_ref().map(String::as_str)[..]].concat());
-    eventually("the wait's cause", PATIENCE, || holds(&host.status()["waiting"].to_string(), &format!("{url}: Connection refused")));
+    eventually("the wait's cause", PATIENCE, || {
+        holds(&host.status()["waiting"].to_string(), &format!("{url}: Connection refused"))
+    });
 
-    let _etcd = database.spawn(&["sh", "-c", &format!(
-        "cd '{dir}'; exec etcd --data-dir /var/lib/etcd --listen-client-urls {url} --advertise-client-urls {url} \
+    let _etcd = database.spawn(&[
+        "sh",
+        "-c",
+        &format!(
+            "cd '{dir}'; exec etcd --data-dir /var/lib/etcd --listen-client-urls {url} --advertise-client-urls {url} \
            --client-cert-auth --trusted-ca-file ca.crt --cert-file etcd.crt --key-file etcd.key"
-    )]);
+        ),
+    ]);
     host.await_ready();
     assert_eq!(host.status()["processes"].as_array().unwrap().len(), 1);
     sandbox.kubectl(&["create", "configmap", "kept"]);
@@ -148,8 +171,8 @@ fn an_external_etcd_holds_the_cluster_and_its_keys() {
 fn a_child_that_cannot_start_is_explained_and_the_server_stays_up() {
     let sandbox = Sandbox::bare("badarg", &[]);
     let host = sandbox.host("server-1");
-    host.start_with(&["--no-wait", "--", "--disable-agent", "--kube-apiserver-arg=no-such-flag=1"]);
-    host.await_word("unknown flag: --no-such-flag");
+    let failure = host.try_start(&["--", "--disable-agent", "--kube-apiserver-arg=no-such-flag=1"]).unwrap_err();
+    assert_mentions(&failure, &["Failing: kube-apiserver exited", "unknown flag: --no-such-flag"]);
     assert_eq!(host.sh("curl -sk https://127.0.0.1:6443/ping"), "pong");
     assert_eq!(host.status()["ready"], false);
     host.stop();

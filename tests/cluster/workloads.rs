@@ -52,16 +52,26 @@ fn a_pod_calls_the_api_with_its_own_token() {
     let script = "s=/host/secrets; exec chroot /host curl -fsS --cacert /secrets/ca.crt -H \"Authorization: Bearer $(cat $s/token)\" \
         -H 'Content-Type: application/json' -d {} https://$KUBERNETES_SERVICE_HOST/apis/authentication.k8s.io/v1/selfsubjectreviews";
     let dirs = ["usr", "lib", "lib64"].into_iter().filter(|dir| std::path::Path::new("/").join(dir).exists());
-    let mut volumes: Vec<_> = dirs.map(|dir| serde_json::json!({"name": dir, "hostPath": {"path": format!("/{dir}")}})).collect();
-    let sources = serde_json::json!([{"serviceAccountToken": {"path": "token"}}, {"configMap": {"name": "kube-root-ca.crt"}}]);
+    let mut volumes: Vec<_> =
+        dirs.map(|dir| serde_json::json!({"name": dir, "hostPath": {"path": format!("/{dir}")}})).collect();
+    let sources =
+        serde_json::json!([{"serviceAccountToken": {"path": "token"}}, {"configMap": {"name": "kube-root-ca.crt"}}]);
     volumes.push(serde_json::json!({"name": "secrets", "projected": {"sources": sources}}));
     let mount = |name: &str| serde_json::json!({"name": name, "mountPath": format!("/host/{name}"), "readOnly": true});
     let mounts: Vec<_> = volumes.iter().map(|volume| mount(volume["name"].as_str().unwrap())).collect();
     let path = serde_json::json!([{"name": "PATH", "value": "/bin:/usr/bin"}]);
     let container = serde_json::json!({"name": "c", "image": BUSYBOX, "command": ["sh", "-c", script], "env": path, "volumeMounts": mounts});
     let spec = serde_json::json!({"restartPolicy": "Never", "containers": [container], "volumes": volumes});
-    cluster.apply(&serde_json::json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "caller"}, "spec": spec}).to_string());
-    cluster.kubectl(&["wait", "pod/caller", "--for=jsonpath={.status.containerStatuses[0].state.terminated}", "--timeout=180s"]);
+    cluster.apply(
+        &serde_json::json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "caller"}, "spec": spec})
+            .to_string(),
+    );
+    cluster.kubectl(&[
+        "wait",
+        "pod/caller",
+        "--for=jsonpath={.status.containerStatuses[0].state.terminated}",
+        "--timeout=180s",
+    ]);
     assert_mentions(&cluster.kubectl(&["logs", "caller"]), &["system:serviceaccount:default:default", "pod-name"]);
 }
 
@@ -78,7 +88,9 @@ fn a_host_port_answers_and_pods_leave_under_the_nodes_address() {
     assert!(other.await_page(&format!("http://{node}:18080")).starts_with("edge-"));
 
     let listener = other.spawn(&[busybox_program(), "httpd", "-f", "-vv", "-p", "8081", "-h", "/etc"]);
-    eventually("the other host", PATIENCE, || cluster.try_exec("edge", &format!("wget -T5 -qO- http://{}:8081/hostname", other.address())));
+    eventually("the other host", PATIENCE, || {
+        cluster.try_exec("edge", &format!("timeout 5 wget -qO- http://{}:8081/hostname", other.address()))
+    });
     listener.await_output(&format!("{node}]"));
 }
 
@@ -101,7 +113,9 @@ fn an_archive_in_the_images_directory_is_imported_and_pinned_and_a_bad_one_named
 #[test]
 fn a_static_pod_runs_from_the_manifests_directory() {
     let cluster = shared();
-    let pod = format!("{{apiVersion: v1, kind: Pod, metadata: {{name: fixed}}, spec: {{containers: [{{name: c, image: '{BUSYBOX}', command: [sleep, '999']}}]}}}}");
+    let pod = format!(
+        "apiVersion: v1\nkind: Pod\nmetadata: {{name: fixed}}\nspec: {{containers: [{{name: c, image: '{BUSYBOX}', command: [sleep, '999']}}]}}"
+    );
     cluster.host("server-1").write("/var/lib/coracle/agent/pod-manifests/fixed.yaml", pod);
     eventually("the static pod", PATIENCE, || holds(&cluster.try_kubectl(&["get", "pod/fixed-server-1"])?, "Running"));
 }

@@ -1,13 +1,16 @@
 //! Starts containerd, its images and the kubelet, in that order.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use coracle_components::Program;
+use coracle_host::fs;
 use coracle_host::machine::Machine;
+use coracle_host::notify::FileWatch;
 use coracle_join::NodeLeaf;
 use coracle_runtime::{BadArchive, Containerd, Images, Kubelet, containerd_ready};
-use coracle_supervise::{Backoff, Board};
+use coracle_supervise::{Backoff, Board, Child};
 
 use crate::Joined;
 
@@ -17,7 +20,10 @@ impl Joined<'_> {
         self.start_containerd(&machine).await?;
         self.import_images().await;
         let kubelet = self.kubelet()?.prepare(&machine)?;
-        self.supervisor.spawn(kubelet.process.envs(self.no_proxy()));
+        let child = self.supervisor.spawn(kubelet.process.envs(self.no_proxy()));
+        let serving = self.files.leaf(NodeLeaf::KubeletServing).certificate;
+        self.supervisor
+            .task("following the kubelet's certificate", move || restart_at_renewal(child.clone(), serving.clone()));
         // After a restart the Node may still say Ready from before, so that alone proves nothing.
         let api = kubelet.listeners.api;
         let api = if api.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, api.port())) } else { api };
@@ -76,6 +82,18 @@ impl Joined<'_> {
             cluster_domain: self.cluster.cluster_domain.clone(),
             credential_provider: self.settings.runtime.image_credential_provider.clone(),
         })
+    }
+}
+
+/// The kubelet reloads its serving certificate, but offers the new one only to callers who name a host.
+/// kube-apiserver dials an address, and would get the old one past its end.
+async fn restart_at_renewal(kubelet: Child, certificate: PathBuf) -> Result<()> {
+    let (mut files, mut served) = (FileWatch::new([certificate.as_path()])?, fs::read(&certificate)?);
+    loop {
+        files.changed().await?;
+        if std::mem::replace(&mut served, fs::read(&certificate)?) != served {
+            kubelet.restart();
+        }
     }
 }
 

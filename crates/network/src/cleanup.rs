@@ -16,37 +16,38 @@ pub async fn cleanup(nft: Option<&Path>) -> Result<(), Error> {
         routes::ensure(&[], &[]).await,
         links::remove_ours().await,
         tool::nft(&nft, &script).await,
-        remove_host_port_chains("iptables").await,
-        remove_host_port_chains("ip6tables").await,
+        remove_iptables_chains("iptables").await,
+        remove_iptables_chains("ip6tables").await,
     ];
     outcomes.into_iter().collect()
 }
 
-/// Those of a portmap plugin that is too old for nftables.
-async fn remove_host_port_chains(iptables: &str) -> Result<(), Error> {
+/// The kubelet's, and those of a proxy or a portmap plugin that does not use nftables.
+async fn remove_iptables_chains(iptables: &str) -> Result<(), Error> {
     let programs = tool::find(&format!("{iptables}-save")).zip(tool::find(&format!("{iptables}-restore")));
     let Some((save, restore)) = programs else { return Ok(()) };
-    // Where iptables does not work, the plugin made no rule with it.
-    let Ok(rules) = tool::run(&save, &["-t", "nat"], "").await else { return Ok(()) };
-    match host_port_removal(&rules) {
-        Some(script) => tool::run(&restore, &["--noflush"], &script).await.map(drop),
-        None => Ok(()),
-    }
+    // Where iptables does not work, nothing made a rule with it.
+    let Ok(rules) = tool::run(&save, &[], "").await else { return Ok(()) };
+    let script: String = rules.split("\n*").filter_map(chain_removal).collect();
+    if script.is_empty() { Ok(()) } else { tool::run(&restore, &["--noflush"], &script).await.map(drop) }
 }
 
-fn host_port_removal(saved: &str) -> Option<String> {
-    let is_portmaps = |chain: &str| chain.starts_with("CNI-HOSTPORT-") || chain.starts_with("CNI-DN-");
+/// `saved` is one table as iptables-save prints it, starting with its name.
+fn chain_removal(saved: &str) -> Option<String> {
+    let table = saved.lines().next()?.trim_start_matches('*');
+    let is_ours = |chain: &str| ["CNI-HOSTPORT-", "CNI-DN-", "KUBE-"].iter().any(|prefix| chain.starts_with(prefix));
     let declared = saved.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next());
-    let chains: Vec<_> = declared.filter(|chain| is_portmaps(chain)).collect();
-    let jumps = saved.lines().filter_map(|line| line.strip_prefix("-A ")).filter(|rule| {
-        !is_portmaps(rule) && rule.rsplit_once(" -j ").is_some_and(|(_, target)| chains.contains(&target))
-    });
+    let chains: Vec<_> = declared.filter(|chain| is_ours(chain)).collect();
+    let jumps = saved
+        .lines()
+        .filter_map(|line| line.strip_prefix("-A "))
+        .filter(|rule| !is_ours(rule) && rule.rsplit_once(" -j ").is_some_and(|(_, target)| chains.contains(&target)));
     let commands: String = jumps
         .map(|rule| format!("-D {rule}\n"))
         .chain(chains.iter().map(|chain| format!("-F {chain}\n")))
         .chain(chains.iter().map(|chain| format!("-X {chain}\n")))
         .collect();
-    (!chains.is_empty()).then(|| format!("*nat\n{commands}COMMIT\n"))
+    (!chains.is_empty()).then(|| format!("*{table}\n{commands}COMMIT\n"))
 }
 
 #[cfg(test)]
@@ -57,13 +58,13 @@ mod tests {
 
     #[test]
     fn only_portmaps_chains_and_the_jumps_to_them_are_removed() {
-        assert_eq!(host_port_removal(DOCKER), None);
+        assert_eq!(chain_removal(DOCKER), None);
         let saved = format!(
             "{DOCKER}:CNI-DN-1 - [0:0]\n:CNI-HOSTPORT-DNAT - [0:0]\n\
              -A PREROUTING -m addrtype --dst-type LOCAL -j CNI-HOSTPORT-DNAT\n-A CNI-HOSTPORT-DNAT -p tcp -j CNI-DN-1\n"
         );
         let expected = "*nat\n-D PREROUTING -m addrtype --dst-type LOCAL -j CNI-HOSTPORT-DNAT\n\
                         -F CNI-DN-1\n-F CNI-HOSTPORT-DNAT\n-X CNI-DN-1\n-X CNI-HOSTPORT-DNAT\nCOMMIT\n";
-        assert_eq!(host_port_removal(&saved).as_deref(), Some(expected));
+        assert_eq!(chain_removal(&saved).as_deref(), Some(expected));
     }
 }

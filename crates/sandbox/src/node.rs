@@ -226,6 +226,9 @@ impl Host<'_> {
                 let how = status.ended.unwrap_or_default();
                 return Err(self.failure(&format!("ended before it was ready ({how})"), &status.message));
             }
+            if status.message.starts_with(coracle_supervise::Report::FAILING) {
+                return Err(self.failure("cannot start", &status.message));
+            }
             let is_news = status.message != message;
             message = status.message;
             // An ordinary start passes through dozens of waits; only a slow one is worth following.

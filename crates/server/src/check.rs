@@ -4,6 +4,7 @@ use std::net::UdpSocket;
 
 use coracle_config::{Problems, ServerSettings};
 use coracle_control_plane::Plan;
+use coracle_gateway::Policy;
 use coracle_host::net::Topology;
 
 use crate::{admin, front, storage};
@@ -25,6 +26,10 @@ pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &m
     }
     let plan = Plan::new(settings, &storage::datastore(settings), crate::advertise_address(settings, &addresses));
     front::policy(&plan).err().into_iter().flatten().for_each(|refusal| problems.push(refusal));
+    let users = &settings.control_plane.apiserver_args;
+    Policy::check_overrides(|flag| users.keys().any(|key| key == flag))
+        .into_iter()
+        .for_each(|refusal| problems.push(refusal));
     let failures = [
         storage::password("--token", &settings.join.token).err(),
         storage::password("--agent-token", &settings.agent_token).err(),

@@ -50,6 +50,25 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
+impl Report {
+    /// Starts a [`summary`](Self::summary) when more waiting is unlikely to help.
+    pub const FAILING: &str = "Failing: ";
+
+    /// One line, for an init system.
+    pub fn summary(&self) -> String {
+        const HOPELESS: u32 = 8;
+        let keeps_exiting = |child: &&ChildReport| child.state == ChildState::Restarting && child.restarts >= HOPELESS;
+        let waits: Vec<String> = self.waiting.iter().map(ToString::to_string).collect();
+        match self.processes.iter().find(keeps_exiting) {
+            Some(child) => {
+                format!("{}{} {}", Self::FAILING, child.name, child.last_exit.as_deref().unwrap_or_default())
+            }
+            None if waits.is_empty() => "Running".to_owned(),
+            None => format!("Waiting for {}", waits.join("; ")),
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 struct Entries {
     children: BTreeMap<String, ChildReport>,

@@ -88,7 +88,13 @@ impl Host<'_> {
     #[track_caller]
     pub fn process(&self, name: &str) -> Value {
         let status = self.status();
-        status["processes"].as_array().into_iter().flatten().find(|child| child["name"] == name).cloned().unwrap_or_default()
+        status["processes"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|child| child["name"] == name)
+            .cloned()
+            .unwrap_or_default()
     }
 
     #[track_caller]
@@ -133,7 +139,8 @@ pub fn assert_mentions(output: &str, texts: &[&str]) {
 pub fn fake_clock(file: &str) -> Vec<String> {
     let library = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
     assert!(std::path::Path::new(&library).exists(), "install libfaketime, as scripts/test does");
-    let variables = [&format!("LD_PRELOAD={library}"), &format!("FAKETIME_TIMESTAMP_FILE={file}"), "FAKETIME_NO_CACHE=1"];
+    let variables =
+        [&format!("LD_PRELOAD={library}"), &format!("FAKETIME_TIMESTAMP_FILE={file}"), "FAKETIME_NO_CACHE=1"];
     let only_the_wall_clock = ["FAKETIME_DONT_FAKE_MONOTONIC=1", "NO_FAKE_STAT=1", "FAKETIME_DISABLE_SHM=1"];
     variables.into_iter().chain(only_the_wall_clock).map(|variable| format!("--env={variable}")).collect()
 }

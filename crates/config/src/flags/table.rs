@@ -150,7 +150,9 @@ const LISTEN: &[Flag] = &[
     text("advertise-address", "ADDRESS", "Address of the API for pods, if not the node's external or own address"),
     text("advertise-port", "PORT", "Port of the API for pods").derived("the listen port", listen_port),
     comma_list("tls-san", "NAME", "Further name or address for the serving certificate"),
-    switch("tls-san-security", "Put only configured and known names in the serving certificate").default("true"),
+    switch("tls-san-security", "Put only configured and known names in the serving certificate")
+        .default("true")
+        .except(&[("false", NotYet("list the names that clients use with --tls-san"))]),
     text("supervisor-port", "PORT", "Port of the routes that nodes join by")
         .env("SUPERVISOR_PORT")
         .derived("the listen port", listen_port)

@@ -154,7 +154,6 @@ fn listen(reader: &mut Reader, node: &Node, network: &ClusterNetwork) -> Listen 
         advertise_address: reader.one("advertise-address", reachable_address).or(own_address),
         advertise_port,
         tls_sans: last_of_each(reader.all("tls-san", str::parse), Clone::clone),
-        tls_san_security: reader.on("tls-san-security"),
     }
 }
 

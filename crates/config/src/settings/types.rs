@@ -173,8 +173,6 @@ pub struct Listen {
     pub advertise_address: Option<IpAddr>,
     pub advertise_port: u16,
     pub tls_sans: Vec<San>,
-    /// When true, names that clients ask for are never added to the serving certificate.
-    pub tls_san_security: bool,
 }
 
 choices! {

@@ -48,6 +48,7 @@ impl Node<'_> {
         crate::logging::init_for_node(self.logging)?;
         let (mut terminate, mut interrupt, mut hang_up) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+        coracle_host::allow_many_open_files();
         let _lock = self.take_data_dir()?;
         let supervisor = Supervisor::new(self.layout.logs(), locate::records(self.layout), self.logging.debug);
         let reporter = status::Reporter::start(&self, &supervisor)?;
@@ -100,8 +101,7 @@ impl Node<'_> {
 fn tell_systemd() -> impl FnMut(coracle_supervise::Report) {
     let mut told = String::new();
     move |report| {
-        let waits: Vec<String> = report.waiting.iter().map(ToString::to_string).collect();
-        let text = if waits.is_empty() { "Running".to_owned() } else { format!("Waiting for {}", waits.join("; ")) };
+        let text = report.summary();
         if text != told {
             let _ = sd_notify::notify(&[NotifyState::Status(&text.replace('\n', " "))]);
             told = text;
