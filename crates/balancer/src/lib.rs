@@ -1,0 +1,13 @@
+//! A loopback TCP balancer that sticks to one healthy server and leaves it quickly when it dies.
+
+mod balancer;
+mod choice;
+mod monitor;
+mod probe;
+mod relay;
+mod remembered;
+
+pub use balancer::{Balancer, Listener};
+pub use choice::Servers;
+pub use probe::{HttpsProbe, Probe, TcpProbe};
+pub use remembered::Remembered;
