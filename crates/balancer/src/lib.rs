@@ -6,6 +6,8 @@ mod monitor;
 mod probe;
 mod relay;
 mod remembered;
+#[cfg(test)]
+mod tests;
 
 pub use balancer::{Balancer, Listener};
 pub use choice::Servers;
