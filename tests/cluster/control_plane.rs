@@ -150,7 +150,7 @@ fn secrets_on_disk_are_private_and_where_k3s_keeps_them() {
 #[test]
 fn the_bundled_clients_and_status_need_no_arguments() {
     let host = shared().host("server-1");
-    assert_eq!(host.sh("env -i $(command -v coracle) kubectl get nodes -o name"), "node/server-1\n");
+    assert_eq!(host.sh("env -i HOME=/run $(command -v coracle) kubectl get nodes -o name"), "node/server-1\n");
     assert_mentions(&host.sh("coracle ctr images list -q"), &["test.local/busybox:1", "pause"]);
     assert_mentions(&host.sh("coracle status"), &["This server is ready", "kube-apiserver", "kubelet"]);
     assert_mentions(&host.logs(), &["The cluster is ready", "coracle kubectl get nodes"]);

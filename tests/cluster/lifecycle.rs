@@ -21,6 +21,9 @@ fn pods_and_data_outlive_every_kind_of_stop() {
         assert_eq!(running(&host), CHILDREN.map(|name| &name[..name.len().min(15)]));
     };
 
+    let calls = format!("for n in $(seq 3000); do curl -fsS -m 20 -o /dev/null {url} || date; sleep 0.1; done");
+    let caller = host.spawn(&["sh", "-c", &calls]);
+
     a_second_server_is_refused(&host);
     each_killed_child_comes_back_alone(&host);
     undisturbed();
@@ -39,6 +42,9 @@ fn pods_and_data_outlive_every_kind_of_stop() {
     eventually("the sandbox to notice", PATIENCE, || host.coracle_pid().map_or(Ok(()), |pid| Err(pid.to_string())));
     host.start();
     undisturbed();
+
+    assert_eq!(caller.output(), "", "no call to the Service failed");
+    drop(caller);
 
     cluster.kubectl(&["create", "configmap", "last-write"]);
     host.kill();

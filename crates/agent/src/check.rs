@@ -2,8 +2,15 @@
 
 use std::net::UdpSocket;
 
-use coracle_config::{Node, Problems};
+use coracle_config::{AgentSettings, Node, Problems};
 use coracle_host::machine::Machine;
+
+/// For an agent on its own. Changes nothing.
+pub fn check_agent(settings: &AgentSettings, problems: &mut Problems) {
+    check_node(&settings.node, problems);
+    let failures = [crate::joining::token(settings).err(), crate::joining::given_roots(settings).err()];
+    failures.into_iter().flatten().for_each(|failure| problems.push(format_args!("{failure:#}")));
+}
 
 /// Changes nothing.
 pub fn check_node(node: &Node, problems: &mut Problems) {

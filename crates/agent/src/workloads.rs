@@ -1,7 +1,7 @@
 //! Starts containerd, its images and the kubelet, in that order.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use coracle_components::Program;
@@ -15,15 +15,18 @@ use coracle_supervise::{Backoff, Board, Child};
 use crate::Joined;
 
 impl Joined<'_> {
-    pub(crate) async fn start_workloads(&self) -> Result<()> {
+    /// Tells `listening` where the kubelet will be.
+    pub(crate) async fn start_workloads(&self, listening: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
         let machine = Machine::detect();
         self.start_containerd(&machine).await?;
         self.import_images().await;
         let kubelet = self.kubelet()?.prepare(&machine)?;
         let child = self.supervisor.spawn(kubelet.process.envs(self.no_proxy()));
-        let serving = self.files.leaf(NodeLeaf::KubeletServing).certificate;
-        self.supervisor
-            .task("following the kubelet's certificate", move || restart_at_renewal(child.clone(), serving.clone()));
+        if let Some((certificate, _)) = self.serving() {
+            let follow = move || restart_at_renewal(child.clone(), certificate.clone());
+            self.supervisor.task("following the kubelet's certificate", follow);
+        }
+        listening(kubelet.listeners.api)?;
         // After a restart the Node may still say Ready from before, so that alone proves nothing.
         let api = kubelet.listeners.api;
         let api = if api.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, api.port())) } else { api };
@@ -33,6 +36,7 @@ impl Joined<'_> {
     }
 
     async fn start_containerd(&self, machine: &Machine) -> Result<()> {
+        check_runc(&self.components.path(Program::Runc)).await?;
         let containerd = Containerd {
             program: self.components.path(Program::Containerd),
             search_path: self.search_path()?,
@@ -64,8 +68,12 @@ impl Joined<'_> {
         });
     }
 
+    fn serving(&self) -> Option<(PathBuf, PathBuf)> {
+        let pair = self.files.leaf(NodeLeaf::KubeletServing);
+        (!self.is_plain).then_some((pair.certificate, pair.key))
+    }
+
     fn kubelet(&self) -> Result<Kubelet> {
-        let serving = self.files.leaf(NodeLeaf::KubeletServing);
         Ok(Kubelet {
             program: self.components.path(Program::Kubelet),
             search_path: self.search_path()?,
@@ -75,14 +83,24 @@ impl Joined<'_> {
             name: self.identity.name.clone(),
             node_ips: self.addresses.clone(),
             kubeconfig: self.files.kubeconfig(NodeLeaf::KubeletClient),
-            serving_certificate: serving.certificate,
-            serving_key: serving.key,
+            serving: self.serving(),
             client_ca: self.files.client_ca(),
             cluster_dns: self.cluster.dns_addresses(),
             cluster_domain: self.cluster.cluster_domain.clone(),
             credential_provider: self.settings.runtime.image_credential_provider.clone(),
         })
     }
+}
+
+/// Nothing runs it before the first pod, so a copy that lacks a library would give a Ready node on which nothing starts.
+async fn check_runc(runc: &Path) -> Result<()> {
+    let output = tokio::process::Command::new(runc).arg("--version").output().await;
+    let cause = match output {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
+        Err(error) => error.to_string(),
+    };
+    anyhow::bail!("{} does not run here ({cause}); use the static runc from its makers' releases", runc.display())
 }
 
 /// The kubelet reloads its serving certificate, but offers the new one only to callers who name a host.

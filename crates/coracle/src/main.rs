@@ -21,12 +21,16 @@ struct Cli {
 enum Command {
     /// Run a cluster on this machine
     Server(coracle_config::ServerFlags),
+    /// Run a node that joins a cluster
+    Agent(coracle_config::AgentFlags),
     /// Show what runs and what it waits for
     Status(commands::status::Args),
     /// Run kubectl on this machine's cluster
     Kubectl(commands::clients::Args),
     /// Run ctr on this machine's containerd
     Ctr(commands::clients::Args),
+    /// Manage the tokens that machines join with
+    Token(commands::token::Args),
     /// Show the effective settings and where each came from
     Config(commands::config::Args),
     /// Stop Coracle and every pod on this machine; data stays
@@ -61,9 +65,11 @@ fn run() -> Result<ExitCode> {
     };
     match command {
         Command::Server(flags) => commands::server::run(flags),
+        Command::Agent(flags) => commands::agent::run(flags),
         Command::Status(args) => commands::status::run(args),
         Command::Kubectl(_) => commands::clients::kubectl(),
         Command::Ctr(_) => commands::clients::ctr(),
+        Command::Token(args) => commands::token::run(args),
         Command::Config(args) => commands::config::run(args),
         Command::Killall(args) => commands::killall::run(args),
         Command::Sandbox(args) => commands::sandbox::run(args),

@@ -1,5 +1,6 @@
 //! `/v1-k3s/config`: what a server tells its nodes, spelled as Go's encoder writes k3s's settings.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use base64::Engine;
@@ -51,7 +52,8 @@ pub struct ClusterConfig {
     disable_load_balancer: bool,
     encrypt_secrets: bool,
     encrypt_provider: String,
-    /// Ours alone; k3s passes over keys that it does not know.
+    /// These two are ours alone; k3s passes over keys that it does not know.
+    cloud_controller_turned_off: Option<bool>,
     certificate_lifetime_seconds: Option<u64>,
 }
 
@@ -78,6 +80,7 @@ impl ClusterConfig {
             egress_selector_mode: network.egress_mode.to_string(),
             // Told otherwise, a node would wait, tainted, for a cloud controller that does not run.
             disable_cloud_controller: true,
+            cloud_controller_turned_off: Some(disabled.cloud_controller),
             disable_network_policy: disabled.network_policy,
             disable_kube_proxy: disabled.kube_proxy,
             disable_helm_controller: disabled.helm_controller,
@@ -87,6 +90,17 @@ impl ClusterConfig {
             certificate_lifetime_seconds: Some(settings.certificate_lifetime.as_secs()),
             ..Self::default()
         }
+    }
+
+    /// A plain upstream control plane says nothing of itself, and brings its own network and proxy.
+    pub fn of_plain_cluster() -> Self {
+        let (cluster_domain, flannel_backend) = ("cluster.local".to_owned(), "none".to_owned());
+        Self { cluster_domain, flannel_backend, disable_kube_proxy: true, ..Self::default() }
+    }
+
+    /// Servers from before the split ports name only one.
+    pub fn has_split_ports(&self) -> bool {
+        self.supervisor_port != 0 && self.supervisor_port != self.https_port
     }
 
     pub fn pod_ranges(&self) -> Vec<IpNet> {
@@ -99,6 +113,40 @@ impl ClusterConfig {
 
     pub fn dns_addresses(&self) -> Vec<IpAddr> {
         list_or_single(&self.dns_addresses, self.dns_address.as_ref().and_then(|address| address.parse().ok()))
+    }
+
+    /// What all servers must agree on, by the flag that sets it.
+    pub fn shared_settings(&self) -> BTreeMap<String, String> {
+        fn list(items: Vec<impl ToString>) -> String {
+            items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+        }
+        let provider = if self.encrypt_provider.is_empty() { "aescbc" } else { &self.encrypt_provider };
+        let settings = [
+            ("cluster-cidr", list(self.pod_ranges())),
+            ("service-cidr", list(self.service_ranges())),
+            ("cluster-dns", list(self.dns_addresses())),
+            ("cluster-domain", self.cluster_domain.clone()),
+            ("flannel-backend", self.flannel_backend.clone()),
+            ("flannel-ipv6-masq", self.flannel_ipv6_masq.to_string()),
+            ("flannel-external-ip", self.flannel_external_ip.to_string()),
+            ("egress-selector-mode", self.egress_selector_mode.clone()),
+            ("disable-network-policy", self.disable_network_policy.to_string()),
+            ("disable-helm-controller", self.disable_helm_controller.to_string()),
+            ("disable=servicelb", self.disable_load_balancer.to_string()),
+            ("secrets-encryption", self.encrypt_secrets.to_string()),
+            ("secrets-encryption-provider", provider.to_owned()),
+            // Agents dial every server's address at this one port.
+            ("supervisor-port", self.supervisor_port.to_string()),
+        ];
+        let ours = self.cloud_controller_turned_off.map(|off| ("disable-cloud-controller", off.to_string()));
+        settings.into_iter().chain(ours).map(|(flag, value)| (flag.to_owned(), value)).collect()
+    }
+
+    /// One line for each setting that both name and that differs.
+    pub fn differences(here: &BTreeMap<String, String>, there: &BTreeMap<String, String>) -> Vec<String> {
+        let differing =
+            here.iter().filter_map(|(flag, own)| Some((flag, own, there.get(flag).filter(|other| *other != own)?)));
+        differing.map(|(flag, own, other)| format!("--{flag} is {own} here and {other} there")).collect()
     }
 
     pub fn certificate_lifetime(&self) -> Lifetime {

@@ -65,6 +65,15 @@ impl NodeFiles {
         self.dir.join("client-ca.crt")
     }
 
+    /// What the cluster last said of itself, for a start while no server answers.
+    pub(crate) fn membership(&self) -> PathBuf {
+        self.dir.join("membership.json")
+    }
+
+    pub fn remembered_servers(&self) -> PathBuf {
+        self.dir.join("k3s-agent-load-balancer.json")
+    }
+
     pub fn leaf(&self, leaf: NodeLeaf) -> Pair {
         Pair::new(&self.dir, leaf.stem())
     }

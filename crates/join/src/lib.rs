@@ -1,16 +1,19 @@
 //! Both ends of joining a node, on k3s's wire formats.
 
+mod approver;
 mod client;
 mod cluster_config;
 mod files;
 mod identity;
 mod routes;
+pub mod tokens;
 
-pub use client::{Enrolment, JoinError, Membership};
+pub use approver::approve_kubelets;
+pub use client::{Certified, Enrolment, Found, JoinError, Membership, Peer};
 pub use cluster_config::ClusterConfig;
 pub use files::{NodeFiles, NodeLeaf};
 pub use identity::NodeIdentity;
-pub use routes::{JoinRoutes, NodePasswords, Reserved};
+pub use routes::{EtcdMember, JoinRoutes, NodePasswords, Reserved, ServerSide};
 
 const PREFIX: &str = "/v1-k3s/";
 const NAME_HEADER: &str = "k3s-node-name";

@@ -23,12 +23,14 @@ pub const fn fallback_address(family: Family) -> IpAddr {
 
 /// Puts [`fallback_address`] on an empty bridge, since not every kernel has dummy links. Safe to repeat.
 pub async fn ensure_fallback_address(family: Family) -> Result<IpAddr, Error> {
-    let netlink = netlink()?;
+    let (netlink, address) = (netlink()?, fallback_address(family));
     if index_of(FALLBACK_BRIDGE).await?.is_none() {
+        tracing::warn!(
+            "this machine has no network address, so the node takes {address}; no other machine can reach it"
+        );
         let create = netlink.link().add(LinkBridge::new(FALLBACK_BRIDGE).build());
         create.execute().await.map_err(netlink_error(format!("create the bridge {FALLBACK_BRIDGE}")))?;
     }
-    let address = fallback_address(family);
     let action = format!("put {address} on {FALLBACK_BRIDGE}");
     let index = index_of(FALLBACK_BRIDGE).await?.ok_or("the link has vanished").map_err(netlink_error(&action))?;
     let raise = netlink.link().set(LinkUnspec::new_with_index(index).up().build());
@@ -40,7 +42,6 @@ pub async fn ensure_fallback_address(family: Family) -> Result<IpAddr, Error> {
         add.message_mut().header.flags |= AddressHeaderFlags::Nodad;
     }
     add.execute().await.map_err(netlink_error(action))?;
-    tracing::warn!("this machine has no network address, so the node takes {address}; no other machine can reach it");
     Ok(address)
 }
 

@@ -93,6 +93,17 @@ impl PublicKey {
     }
 }
 
+/// The node whose kubelet's client certificate a PEM request asks for, if that is all its subject says.
+pub fn requested_node(pem: &[u8]) -> Option<String> {
+    let block = pem::parse(pem).ok()?;
+    let (_, request) = X509CertificationRequest::from_der(block.contents()).ok()?;
+    let subject = &request.certification_request_info.subject;
+    let (names, groups): (Vec<_>, Vec<_>) =
+        (subject.iter_common_name().collect(), subject.iter_organization().collect());
+    let ([name], [group]) = (&names[..], &groups[..]) else { return None };
+    name.as_str().ok()?.strip_prefix("system:node:").filter(|_| group.as_str() == Ok("system:nodes")).map(str::to_owned)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -10,6 +10,12 @@ use crate::{Error, Pair};
 
 /// For a program on this machine. It names the files, so the program finds a renewed certificate there.
 pub fn write_referring(path: &Path, server: &str, ca: &Path, identity: &Pair) -> Result<(), Error> {
+    write_expecting(path, server, None, ca, identity)
+}
+
+/// The same, for a server that must prove `name` in place of the address that is dialled.
+pub fn write_expecting(path: &Path, server: &str, name: Option<&str>, ca: &Path, identity: &Pair) -> Result<(), Error> {
+    let server = &name.map_or(server.to_owned(), |name| format!("{server}\n    tls-server-name: {name}"));
     let quoted = |path: &Path| serde_json::Value::from(path.to_string_lossy()).to_string();
     let text = render(server, "", [ca, &identity.certificate, &identity.key].map(quoted));
     fs::write_if_changed(path, text, 0o600)?;

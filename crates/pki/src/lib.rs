@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 pub use authority::Authority;
 pub use certificate::{Certificate, Chain};
-pub use key::{Key, PublicKey};
+pub use key::{Key, PublicKey, requested_node};
 pub use leaf::{Lifetime, Pair, Reason, Subject, Usage};
 pub use passwd::Passwd;
 pub use token::{BootstrapToken, CaHash, Credential, Token, TokenError};

@@ -163,6 +163,11 @@ pub struct Wait {
 }
 
 impl Wait {
+    /// The last that was recorded.
+    pub fn cause(&self) -> String {
+        self.board.0.borrow().waits.get(&self.id).and_then(|(_, cause, _)| cause.clone()).unwrap_or_default()
+    }
+
     /// Records why it is not there yet. Says whether that differs from the last cause.
     pub fn because(&self, cause: impl Into<String>) -> bool {
         let cause = Some(cause.into());

@@ -28,6 +28,7 @@ struct Shared {
     echo: bool,
     board: Board,
     stages: [Stage; 3],
+    outdated: CancellationToken,
 }
 
 #[derive(Clone, Debug)]
@@ -36,7 +37,14 @@ pub struct Supervisor(Arc<Shared>);
 impl Supervisor {
     /// `records` is where [`Leftovers`](crate::Leftovers) looks. With `echo`, children's output is also logged as ours.
     pub fn new(logs: PathBuf, records: PathBuf, echo: bool) -> Self {
-        Self(Arc::new(Shared { logs, records, echo, board: Board::default(), stages: Default::default() }))
+        Self(Arc::new(Shared {
+            logs,
+            records,
+            echo,
+            board: Board::default(),
+            stages: Default::default(),
+            outdated: CancellationToken::new(),
+        }))
     }
 
     pub fn board(&self) -> &Board {
@@ -118,6 +126,16 @@ impl Supervisor {
             }
             backoff.sleep().await;
         }
+    }
+
+    /// Asks for the whole node to stop cleanly and start again, since what it was started from has changed.
+    pub fn start_over(&self) {
+        self.0.outdated.cancel();
+    }
+
+    /// Returns once [`start_over`](Self::start_over) was called.
+    pub async fn outdated(&self) {
+        self.0.outdated.cancelled().await;
     }
 
     /// Stops everything, tier by tier, and returns when all is gone.

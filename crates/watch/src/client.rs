@@ -7,13 +7,14 @@ use bytes::Bytes;
 use http::header::USER_AGENT;
 use http::{HeaderValue, Request, Uri};
 use http_body_util::Full;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::{Builder, Client};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::Body;
 use kube::client::middleware::BaseUriLayer;
 use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use tower::ServiceBuilder;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,10 +25,15 @@ const PING_TIMEOUT: Duration = Duration::from_secs(15);
 pub type Https = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
 
 pub fn https(tls: ClientConfig) -> Https {
-    builder().build(connector(tls))
+    builder().build(connector(tls, None))
 }
 
 pub fn api_client(server: Uri, tls: ClientConfig) -> kube::Client {
+    api_client_expecting(server, None, tls)
+}
+
+/// For a server that must prove `name` in place of the address that is dialled.
+pub fn api_client_expecting(server: Uri, name: Option<ServerName<'static>>, tls: ClientConfig) -> kube::Client {
     let name_us = |mut request: Request<Body>| {
         request
             .headers_mut()
@@ -35,7 +41,7 @@ pub fn api_client(server: Uri, tls: ClientConfig) -> kube::Client {
         request
     };
     let layers = ServiceBuilder::new().layer(BaseUriLayer::new(server)).map_request(name_us);
-    kube::Client::new(layers.service(builder().build::<_, Body>(connector(tls))), "default")
+    kube::Client::new(layers.service(builder().build::<_, Body>(connector(tls, name))), "default")
 }
 
 fn builder() -> Builder {
@@ -45,12 +51,16 @@ fn builder() -> Builder {
     builder
 }
 
-fn connector(tls: ClientConfig) -> HttpsConnector<HttpConnector> {
+fn connector(tls: ClientConfig, name: Option<ServerName<'static>>) -> HttpsConnector<HttpConnector> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-    HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_all_versions().wrap_connector(tcp)
+    let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_only();
+    if let Some(name) = name {
+        https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
+    }
+    https.enable_all_versions().wrap_connector(tcp)
 }
 
 pub fn has_code(error: &kube::Error, code: u16) -> bool {

@@ -2,11 +2,13 @@
 
 mod client;
 mod node;
+mod pod;
 mod slice;
 mod view;
 
-pub use client::{Https, api_client, describe, describe_chain, has_code, https};
+pub use client::{Https, api_client, api_client_expecting, describe, describe_chain, has_code, https};
 pub use node::{Node, watch_nodes};
+pub use pod::{Pod, watch_pods};
 pub use slice::slice_addresses;
 pub use view::{Items, View};
 

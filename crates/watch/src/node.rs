@@ -20,6 +20,10 @@ pub struct Node {
     pub boot_id: String,
     /// Why pods cannot be scheduled here yet, as Kubernetes says it. `None` when they can.
     pub not_ready: Option<String>,
+    /// It is run by an agent, which opens tunnels, and not by a kubelet alone.
+    pub has_agent: bool,
+    /// Its agent lets servers reach pods through those tunnels.
+    pub carries_egress: bool,
 }
 
 /// All Nodes, or only the one with this name.
@@ -49,6 +53,8 @@ impl Node {
             kubelet_port: port.and_then(|endpoint| u16::try_from(endpoint.port).ok()).filter(|port| *port != 0),
             boot_id: status.node_info.as_ref().map(|info| info.boot_id.clone()).unwrap_or_default(),
             not_ready: not_ready(&spec, &status),
+            has_agent: node.metadata.annotations.is_some_and(|all| all.contains_key("k3s.io/hostname")),
+            carries_egress: node.metadata.labels.is_some_and(|all| all.contains_key("egress.k3s.io/cluster")),
         }
     }
 }

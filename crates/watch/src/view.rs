@@ -52,7 +52,8 @@ impl<T: PartialEq + Send + Sync + 'static> View<T> {
                 };
                 match event {
                     Some(Err(error)) => {
-                        if failing_since.get_or_insert_with(Instant::now).elapsed() > QUIET_OUTAGE {
+                        if failing_since.get_or_insert_with(Instant::now).elapsed() > QUIET_OUTAGE && !is_outage(&error)
+                        {
                             board.warn(&topic, format!("cannot watch {}: {}", K::plural(&()), describe(error)));
                         }
                         backoff.sleep().await;
@@ -103,6 +104,13 @@ impl<T> View<T> {
             std::future::pending().await
         }
     }
+}
+
+/// The API as a whole is away, which whoever waits for it already reports.
+fn is_outage(error: &watcher::Error) -> bool {
+    use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
+    let (InitialListFailed(cause) | WatchStartFailed(cause) | WatchFailed(cause)) = error else { return false };
+    !matches!(cause, kube::Error::Api(status) if status.code != 503)
 }
 
 fn describe(error: watcher::Error) -> String {

@@ -7,6 +7,7 @@ mod host;
 mod image;
 mod limiter;
 mod sandbox;
+mod upstream;
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ pub use command::{Background, CORACLE, Outcome, coracle, try_coracle};
 pub use host::Host;
 pub use image::{BUSYBOX, busybox_image, busybox_program};
 pub use sandbox::{Sandbox, shared};
+pub use upstream::Upstream;
 
 /// Long enough for anything quick, even on a machine that is heavily loaded.
 pub const PATIENCE: Duration = Duration::from_secs(180);

@@ -7,7 +7,6 @@ mod table;
 
 pub use command::{AgentFlags, ServerFlags, command};
 pub use reference::reference;
-pub(crate) use table::AGENT_ROLE;
 
 use crate::value::choices;
 use crate::{Program, Resolved};

@@ -1,7 +1,7 @@
 //! Renders `docs/flags.md`.
 
 use super::table::GROUPS;
-use super::{AGENT_ROLE, Availability, DefaultValue, Flag, Group, Kind};
+use super::{Availability, DefaultValue, Flag, Group, Kind};
 use crate::Program;
 
 const INTRODUCTION: &str = "\
@@ -16,8 +16,7 @@ Every flag is also a key of `config.yaml`; [configuration.md](configuration.md) 
 
 /// The reference page for every flag, in Markdown.
 pub fn reference() -> String {
-    let agent = AGENT_ROLE.refusal("").map(|refusal| format!("\n`coracle agent` {refusal}.\n"));
-    [INTRODUCTION.to_owned()].into_iter().chain(agent).chain(GROUPS.iter().map(section)).collect()
+    [INTRODUCTION.to_owned()].into_iter().chain(GROUPS.iter().map(section)).collect()
 }
 
 fn section(group: &Group) -> String {

@@ -5,8 +5,6 @@ use super::{Flag, Group, Kind, Role, Variable};
 use crate::settings::DNS_ADDRESS_NUMBER;
 use crate::{Program, Ranges, Resolved};
 
-pub(crate) const AGENT_ROLE: Availability = NotYet("run `coracle server` for a one-node cluster");
-
 const BOTH: &[Role] = &[Role::Server, Role::Agent];
 const SERVER: &[Role] = &[Role::Server];
 
@@ -47,11 +45,9 @@ const fn arguments(name: &'static str, help: &'static str) -> Flag {
     list(name, "KEY=VALUE", help)
 }
 
-const ONE_NODE: &str = "leave it out, since a cluster has one node";
 const OWN_CONTAINERD: &str = "leave it out to use the managed containerd";
 const OWN_CNI: &str = "leave it out, or use --flannel-backend=none and install a CNI plugin";
 const IMAGE_ARCHIVES: &str = "put image archives in agent/images in the data directory";
-const OWN_ETCD: &str = "leave it out to use SQLite, or point --datastore-endpoint at your own etcd";
 const COPY_TO_BACK_UP: &str = "back up by copying the data directory of a stopped server";
 const NO_CLOUD_CONTROLLER: &str = "leave it out, since no cloud controller runs";
 const SQLITE_OR_ETCD: Availability = NotYet("leave it out to use SQLite, or give the URLs of an etcd");
@@ -69,10 +65,7 @@ const GENERAL: &[Flag] = &[
     text("data-dir", "DIR", "Where state is kept").short('d').env("DATA_DIR").default_path(Program::data_dir),
     text("token", "TOKEN", "Secret that lets a machine join the cluster").short('t').env("TOKEN").secret(),
     text("token-file", "FILE", "File that holds the token; wins over --token").env("TOKEN_FILE"),
-    comma_text("server", "URL", "Servers to join; the first that answers is used")
-        .short('s')
-        .env("URL")
-        .not_yet(ONE_NODE),
+    comma_text("server", "URL", "Servers to join; the first that answers is used").short('s').env("URL"),
     text("bind-address", "ADDRESS", "Address to listen on").default("0.0.0.0"),
     text("lb-server-port", "PORT", "Loopback port of the client-side balancer").env("LB_SERVER_PORT").default("6444"),
     text("components-dir", "DIR", "Take the upstream programs from this directory")
@@ -88,8 +81,8 @@ const GENERAL: &[Flag] = &[
 const NODE: &[Flag] = &[
     text("node-name", "NAME", "Name of this node, if not the host name").env("NODE_NAME"),
     switch("with-node-id", "Add a random, lasting suffix to the node's name"),
-    list("node-label", "KEY=VALUE", "Label for this node"),
-    list("node-taint", "KEY=VALUE:EFFECT", "Taint for this node"),
+    list("node-label", "KEY=VALUE", "Label for this node, set when it first registers"),
+    list("node-taint", "KEY=VALUE:EFFECT", "Taint for this node, set when it first registers"),
     comma_list("node-ip", "ADDRESS", "Addresses of this node, if not those of the default route's interface")
         .short('i'),
     comma_list("node-external-ip", "ADDRESS", "Addresses of this node as seen from outside"),
@@ -141,8 +134,9 @@ const RUNTIME: &[Flag] = &[
 ];
 
 const AGENT: &[Flag] = &[
-    text("server-ca-file", "FILE", "CAs to trust when joining with a bootstrap token").not_yet(ONE_NODE),
-    switch("disable-apiserver-lb", "Talk to --server directly, with no client-side balancer").not_yet(ONE_NODE),
+    text("server-ca-file", "FILE", "CAs to trust when joining with a bootstrap token"),
+    text("join-timeout", "DURATION", "Give up a first join after this long; 0 never does").default("0"),
+    switch("disable-apiserver-lb", "Talk to --server directly, with no client-side balancer"),
 ];
 
 const LISTEN: &[Flag] = &[
@@ -183,7 +177,7 @@ const NETWORK: &[Flag] = &[
             ("ipsec", Gone("its successor is wireguard-native")),
         ]),
     switch("flannel-ipv6-masq", "Masquerade IPv6 traffic that leaves the pod range"),
-    switch("flannel-external-ip", "Send traffic between nodes to their external addresses").not_yet(ONE_NODE),
+    switch("flannel-external-ip", "Send traffic between nodes to their external addresses").not_yet(OWN_CNI),
     text("egress-selector-mode", "MODE", "What kube-apiserver reaches by tunnel: disabled, agent, pod or cluster")
         .default("agent"),
     text("servicelb-namespace", "NAMESPACE", "Namespace of the load balancer")
@@ -210,8 +204,10 @@ const CLUSTER: &[Flag] = &[
     )
     .variable(Variable::Days("CATTLE_NEW_SIGNED_CERT_EXPIRATION_DAYS"))
     .default("8760h"),
-    switch("cluster-init", "Start a new cluster on managed etcd").env("CLUSTER_INIT").not_yet(OWN_ETCD),
-    switch("cluster-reset", "Forget every other member of managed etcd").env("CLUSTER_RESET").not_yet(ONE_NODE),
+    switch("cluster-init", "Start a new cluster on managed etcd").env("CLUSTER_INIT"),
+    switch("cluster-reset", "Forget every other member of managed etcd")
+        .env("CLUSTER_RESET")
+        .not_yet("bring enough of the members back for a quorum"),
     text("cluster-reset-restore-path", "FILE", "Snapshot to restore with --cluster-reset")
         .not_yet("restore a copy of the data directory"),
     switch("secrets-encryption", "Encrypt Secrets in the datastore"),
@@ -240,18 +236,16 @@ const PARTS: &[Flag] = &[
     switch("disable-network-policy", "Do not enforce NetworkPolicy objects"),
     switch("disable-helm-controller", "Do not install HelmChart objects"),
     switch("disable-agent", "Run no kubelet, so that this server is no node").hidden(),
-    switch("disable-apiserver", "Run no kube-apiserver")
-        .hidden()
-        .not_yet("leave it out, since a cluster has one server"),
+    switch("disable-apiserver", "Run no kube-apiserver").hidden(),
     switch("disable-controller-manager", "Run no controller manager").hidden(),
-    switch("disable-etcd", "Run no member of managed etcd").hidden().not_yet(OWN_ETCD),
+    switch("disable-etcd", "Run no member of managed etcd").hidden(),
     arguments("kube-apiserver-arg", "Argument for kube-apiserver"),
     arguments("kube-scheduler-arg", "Argument for the scheduler"),
     arguments("kube-controller-manager-arg", "Argument for the controller manager").aliases(&["kube-controller-arg"]),
     arguments("kube-cloud-controller-manager-arg", "Argument for the cloud controller")
         .aliases(&["kube-cloud-controller-arg"])
         .not_yet(NO_CLOUD_CONTROLLER),
-    arguments("etcd-arg", "Argument for managed etcd").not_yet(OWN_ETCD),
+    arguments("etcd-arg", "Argument for managed etcd"),
     text("default-local-storage-path", "DIR", "Where local volumes are kept")
         .derived("storage in the data directory", storage_path)
         .not_yet("use hostPath volumes, or install a provisioner"),
@@ -268,7 +262,7 @@ const fn backup(flag: Flag) -> Flag {
 }
 
 const ETCD: &[Flag] = &[
-    switch("etcd-expose-metrics", "Serve etcd's metrics beyond loopback").not_yet(OWN_ETCD),
+    switch("etcd-expose-metrics", "Serve etcd's metrics beyond loopback"),
     switch("etcd-disable-snapshots", "Take no scheduled snapshots"),
     backup(text("etcd-snapshot-name", "NAME", "Start of each snapshot's name").default("etcd-snapshot")),
     backup(text("etcd-snapshot-schedule-cron", "CRON", "When to take snapshots").default("0 */12 * * *")),

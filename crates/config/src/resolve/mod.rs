@@ -131,8 +131,23 @@ impl Resolved {
         });
     }
 
+    pub(crate) fn server_urls(&self) -> impl Iterator<Item = Result<crate::ServerUrl, crate::Invalid>> {
+        let listed = self.get("server").and_then(Setting::text).unwrap_or_default().split(',').map(str::trim);
+        listed.filter(|url| !url.is_empty()).map(str::parse)
+    }
+
     fn warn_of_what_has_no_effect(&mut self) {
         let mut warnings = Vec::new();
+        if self.server_urls().any(|url| url.is_ok()) {
+            let skipped = self.server_urls().zip(1..).filter_map(|(url, place)| Some((url.err()?, place)));
+            warnings.extend(skipped.map(|(error, place)| format!("--server: entry {place} is skipped: {error}")));
+        }
+        if let Some(path) = self.get("config").and_then(Setting::text).filter(|path| path.ends_with(".yaml"))
+            && let misnamed = Path::new(path).with_extension("yml")
+            && misnamed.exists()
+        {
+            warnings.push(format!("{} is not read; rename it to {path}", misnamed.display()));
+        }
         // k3s also takes the name of any manifest here, so an unknown name is no error.
         for item in self.get("disable").iter().flat_map(|setting| &setting.items) {
             if item.text.parse::<Packaged>().is_err() {

@@ -5,9 +5,8 @@ use std::path::Path;
 
 use super::reader::Reader;
 use super::types::*;
-use crate::flags::AGENT_ROLE;
 use crate::value::{parse_address, parse_number, parse_port};
-use crate::{Invalid, Label, Layout, NodeName, Problems, Resolved, Taint};
+use crate::{Invalid, Label, Layout, NodeName, Problems, Resolved, ServerUrl, Taint};
 
 impl AgentSettings {
     pub fn from(resolved: &Resolved, host: &HostFacts) -> Result<Self, Problems> {
@@ -18,9 +17,6 @@ impl AgentSettings {
     /// A value with a mistake is replaced by a harmless one, so that checks of the host can go on.
     pub fn best_effort(resolved: &Resolved, host: &HostFacts) -> (Self, Problems) {
         let mut reader = Reader::new(resolved);
-        if let Some(refusal) = AGENT_ROLE.refusal("") {
-            reader.problems.push(format_args!("`coracle agent` {refusal}"));
-        }
         let settings = Self::read(&mut reader, host);
         if !reader.is_set("server") {
             reader.problems.push("--server is missing; give a server's URL, such as https://192.0.2.10:6443");
@@ -39,10 +35,11 @@ impl AgentSettings {
                 prefer_bundled_bin: reader.on("prefer-bundled-bin"),
             },
             join: Join {
-                servers: last_of_each(reader.all_split("server", str::parse), Clone::clone),
+                servers: last_of_each(servers(reader), Clone::clone),
                 token: reader.token("token", "token-file"),
                 server_ca_file: reader.existing_file("server-ca-file"),
                 lb_server_port: reader.one("lb-server-port", parse_port).unwrap_or(6444),
+                timeout: reader.one("join-timeout", crate::parse_duration).filter(|timeout| !timeout.is_zero()),
                 disable_apiserver_lb: reader.on("disable-apiserver-lb"),
             },
             node: node(reader, host),
@@ -56,6 +53,12 @@ pub(super) fn require_token(reader: &mut Reader, credential: &Path) {
     if !reader.is_set("token") && !reader.is_set("token-file") && !credential.exists() {
         reader.problems.push("--token is missing; it is in server/token in the data directory of a server");
     }
+}
+
+/// One that does not parse is only a warning, while another is left.
+fn servers(reader: &mut Reader) -> Vec<ServerUrl> {
+    let usable: Vec<ServerUrl> = reader.resolved.server_urls().flatten().collect();
+    if usable.is_empty() { reader.all_split("server", str::parse) } else { usable }
 }
 
 fn layout(reader: &mut Reader) -> Layout {

@@ -4,20 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::node::{last_of_each, reachable_address, require_token};
+use super::ports::{OwnPort, in_use, moved, node_ports};
 use super::reader::Reader;
 use super::types::*;
 use crate::value::{parse_address, parse_duration, parse_mode, parse_port};
-use crate::{Args, DatastoreEndpoint, ExtraArgs, Invalid, Layout, Problems, Resolved};
+use crate::{DatastoreEndpoint, Invalid, Layout, Problems, Resolved};
 
 const SHORTEST_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(60);
-
-/// A TCP port that the server or one of its children listens on.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct OwnPort {
-    pub port: u16,
-    /// Who listens, and the flag that moves it.
-    pub purpose: &'static str,
-}
 
 impl ServerSettings {
     pub fn from(resolved: &Resolved, host: &HostFacts) -> Result<Self, Problems> {
@@ -43,15 +36,17 @@ impl ServerSettings {
     /// Every port that will be listened on, after the `*-arg` overrides.
     pub fn ports(&self) -> Vec<OwnPort> {
         let Self { listen, disabled, control_plane, node, .. } = self;
-        let moved = |args: &ExtraArgs, key: &str, usual: u16| {
-            let args = args.merge(Args::new());
-            args.get(key).map_or(Some(usual), |value| value.rsplit(':').next()?.parse().ok()).unwrap_or(0)
-        };
-        let proxy = !disabled.agent && !disabled.kube_proxy;
+        let etcd = |flag: &str| self.runs_etcd() && self.datastore.etcd_args.keys().all(|key| key != flag);
         let ports = [
             (true, listen.https_port, "the API (--https-listen-port)"),
             (listen.supervisor_port != listen.https_port, listen.supervisor_port, "the supervisor (--supervisor-port)"),
             (!disabled.apiserver, listen.apiserver.port(), "kube-apiserver (--apiserver-port)"),
+            (disabled.apiserver, self.join.lb_server_port, "the API balancer (--lb-server-port)"),
+            (disabled.etcd, ETCD_CLIENT_PORT, "the etcd balancer"),
+            (etcd("listen-client-urls"), ETCD_CLIENT_PORT, "etcd's clients"),
+            (etcd("listen-peer-urls"), ETCD_PEER_PORT, "etcd's peers (--etcd-arg listen-peer-urls)"),
+            (etcd("listen-metrics-urls"), ETCD_METRICS_PORT, "etcd's metrics (--etcd-arg listen-metrics-urls)"),
+            (etcd("listen-client-http-urls"), ETCD_HTTP_PORT, "etcd's HTTP API (--etcd-arg listen-client-http-urls)"),
             (
                 !disabled.controller_manager,
                 moved(&control_plane.controller_manager_args, "secure-port", CONTROLLER_MANAGER_PORT),
@@ -62,26 +57,9 @@ impl ServerSettings {
                 moved(&control_plane.scheduler_args, "secure-port", SCHEDULER_PORT),
                 "the scheduler (--kube-scheduler-arg secure-port)",
             ),
-            (!disabled.agent, moved(&node.kubelet_args, "port", KUBELET_PORT), "the kubelet (--kubelet-arg port)"),
-            (
-                !disabled.agent,
-                moved(&node.kubelet_args, "healthz-port", 10248),
-                "the kubelet's health check (--kubelet-arg healthz-port)",
-            ),
-            (!disabled.agent, 10010, "containerd's streams"),
-            (
-                proxy,
-                moved(&node.kube_proxy_args, "metrics-bind-address", 10249),
-                "kube-proxy's metrics (--kube-proxy-arg metrics-bind-address)",
-            ),
-            (
-                proxy,
-                moved(&node.kube_proxy_args, "healthz-bind-address", 10256),
-                "kube-proxy's health check (--kube-proxy-arg healthz-bind-address)",
-            ),
         ];
-        let used = ports.into_iter().filter(|(used, port, _)| *used && *port != 0);
-        used.map(|(_, port, purpose)| OwnPort { port, purpose }).collect()
+        let nodes = if disabled.agent { Vec::new() } else { node_ports(node, !disabled.kube_proxy) };
+        [in_use(ports), nodes].concat()
     }
 
     fn read(reader: &mut Reader, host: &HostFacts) -> Self {
@@ -244,6 +222,7 @@ fn check_combinations(reader: &mut Reader, settings: &ServerSettings) {
         (resets && joins, "cluster-reset", "cannot be used with --server; leave that out for the reset"),
         (disabled.etcd && !joins, "disable-etcd", "needs --server; name a server that runs etcd"),
         (disabled.etcd && has_endpoint, "disable-etcd", "cannot be used with --datastore-endpoint; leave one out"),
+        (disabled.etcd && disabled.apiserver, "disable-etcd", "cannot be used with --disable-apiserver; run an agent"),
         (
             disabled.apiserver && has_endpoint,
             "disable-apiserver",

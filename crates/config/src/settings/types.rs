@@ -13,6 +13,10 @@ use crate::{
 pub const KUBELET_PORT: u16 = 10250;
 pub const CONTROLLER_MANAGER_PORT: u16 = 10257;
 pub const SCHEDULER_PORT: u16 = 10259;
+pub const ETCD_CLIENT_PORT: u16 = 2379;
+pub const ETCD_PEER_PORT: u16 = 2380;
+pub const ETCD_METRICS_PORT: u16 = 2381;
+pub const ETCD_HTTP_PORT: u16 = 2382;
 
 /// What the defaults need to know about the machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +50,16 @@ impl ServerSettings {
     pub fn local_supervisor(&self) -> SocketAddr {
         let bound = self.listen.bind_address.filter(|address| !address.is_unspecified());
         SocketAddr::new(bound.unwrap_or(self.network.loopback()), self.listen.supervisor_port)
+    }
+
+    /// Whether the cluster's data is in an etcd that its servers run, though perhaps not this one.
+    pub fn uses_managed_etcd(&self) -> bool {
+        let asked = self.datastore.cluster_init || !self.join.servers.is_empty();
+        asked && matches!(self.datastore.endpoint, DatastoreEndpoint::Sqlite(_))
+    }
+
+    pub fn runs_etcd(&self) -> bool {
+        self.uses_managed_etcd() && !self.disabled.etcd
     }
 
     /// The settings with which this server joins itself; `None` with `--disable-agent`.
@@ -112,6 +126,8 @@ pub struct Join {
     pub server_ca_file: Option<PathBuf>,
     pub lb_server_port: u16,
     pub disable_apiserver_lb: bool,
+    /// For a first join. `None` means never.
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

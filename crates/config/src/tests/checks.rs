@@ -158,10 +158,11 @@ fn secrets_reach_neither_errors_nor_debug_output() {
 
 #[test]
 fn an_agent_takes_a_list_of_servers_and_needs_a_token() {
-    let machine = Machine::new("server: https://a:6443/, https://[2001:db8::1]:9345,https://A:6443");
+    let machine = Machine::new("server: https://a:6443/, ftp://b, https://[2001:db8::1]:9345,https://A:6443");
     let resolved = machine.load(Role::Agent, &format!("-d {}", machine.path("data").display()), &[]);
     let (settings, problems) = AgentSettings::best_effort(&resolved, &host());
     let servers: Vec<_> = settings.join.servers.iter().map(ServerUrl::authority).collect();
     assert_eq!(servers, ["a:6443", "[2001:db8::1]:9345"]);
+    assert_mentions(resolved.warnings().join("\n"), "entry 2 is skipped");
     assert_mentions(problems, "--token is missing");
 }

@@ -36,7 +36,10 @@ pub fn kubectl() -> Result<ExitCode> {
                 "this user may not read {}; use sudo, or start the server with --write-kubeconfig-group GROUP --write-kubeconfig-mode 640",
                 path.display()
             ),
-            // There is no server here, so kubectl's own default applies.
+            Err(_) if !has_own_default() => eprintln!(
+                "warning: {} does not exist; run `coracle server` on this machine, or set KUBECONFIG",
+                path.display()
+            ),
             Err(_) => {}
         }
     }
@@ -49,6 +52,10 @@ pub fn ctr() -> Result<ExitCode> {
         command.env(name, std::env::var_os(name).unwrap_or_else(|| value.into()));
     }
     hand_over(command)
+}
+
+fn has_own_default() -> bool {
+    std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists())
 }
 
 fn arguments() -> impl Iterator<Item = OsString> {

@@ -1,5 +1,6 @@
 //! One module for each command, or family of commands.
 
+pub mod agent;
 pub mod clients;
 pub mod config;
 pub mod killall;
@@ -7,6 +8,7 @@ pub mod sandbox;
 pub mod server;
 pub mod status;
 pub mod store;
+pub mod token;
 
 use std::io::{self, ErrorKind, Write};
 

@@ -4,8 +4,10 @@ pub mod locate;
 mod preflight;
 pub mod status;
 
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 use coracle_components::{Components, Program, Request};
@@ -68,6 +70,7 @@ impl Node<'_> {
         };
         let outcome: Result<ExitCode> = tokio::select! {
             failure = run => failure,
+            () = supervisor.outdated() => return start_over(&supervisor).await,
             _ = terminate.recv() => Ok(ExitCode::SUCCESS),
             _ = interrupt.recv() => Ok(ExitCode::SUCCESS),
             _ = hang_up.recv() => Ok(ExitCode::SUCCESS),
@@ -81,7 +84,12 @@ impl Node<'_> {
     }
 
     fn take_data_dir(&self) -> Result<Lock> {
-        for dir in [self.layout.root().to_owned(), self.layout.run()] {
+        // One that holds other things, such as a disk's mount point, keeps its mode. What is secret is below it.
+        let root = self.layout.root();
+        if std::fs::read_dir(root).map_or(true, |mut entries| entries.next().is_none() && !is_shared(root)) {
+            coracle_host::fs::create_private_dir(root)?;
+        }
+        for dir in [self.layout.run(), self.layout.logs()] {
             coracle_host::fs::create_private_dir(&dir)?;
         }
         let lock = Lock::acquire(&locate::lock(self.layout))?.with_context(|| preflight::in_use(self.layout, 0))?;
@@ -96,6 +104,20 @@ impl Node<'_> {
         components.export(&locate::programs(self.layout))?;
         Ok(components)
     }
+}
+
+/// Sticky, as /tmp is.
+fn is_shared(dir: &Path) -> bool {
+    dir.metadata().is_ok_and(|dir| dir.mode() & 0o1000 != 0)
+}
+
+/// Replaces this process with a new one of the same id, so that an init system sees no gap.
+async fn start_over(supervisor: &Supervisor) -> Result<ExitCode> {
+    supervisor.stop().await;
+    let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
+    let mut words = std::env::args_os();
+    let failure = Command::new(program).arg0(words.next().unwrap_or_default()).args(words).exec();
+    Err(failure).context("cannot start again; start Coracle by hand")
 }
 
 fn tell_systemd() -> impl FnMut(coracle_supervise::Report) {

@@ -11,64 +11,105 @@ use coracle_watch::Https;
 use http::header::AUTHORIZATION;
 use http::{Method, Request, StatusCode, request};
 use http_body_util::{BodyExt, Full, Limited};
+use serde::de::DeserializeOwned;
 
 use super::JoinError;
-use crate::PREFIX;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_REPLY: usize = 1 << 20;
 
+/// Whom to believe, and who to be.
+#[derive(Clone)]
+pub(super) struct Access {
+    pub(super) token: Option<Token>,
+    /// CAs that are known already. Without them the server's own are taken, if the token's hash agrees.
+    pub(super) roots: Option<Vec<u8>>,
+    /// Sent with a password, whatever user the token names.
+    pub(super) user: &'static str,
+    /// Presented beside the token, which may have expired by now.
+    pub(super) identity: Option<Pair>,
+}
+
 #[derive(Clone)]
 pub(super) struct Contact {
     pub(super) server: ServerUrl,
-    roots: String,
-    credential: Credential,
+    pub(super) roots: Vec<u8>,
+    access: Access,
     client: Https,
 }
 
 impl Contact {
-    /// Fetches the server's CA with no credential, and holds it against the token's hash.
-    pub(super) async fn open(server: &ServerUrl, token: &Token) -> Result<Self, JoinError> {
-        let anonymous = coracle_watch::https(tls::unverified_client()?);
-        let bundle = send(&anonymous, server, head(server, Method::GET, "/cacerts"), Vec::new()).await?;
-        let chain = Chain::parse(&bundle).map_err(|error| nonsense(server, "CA", error))?;
-        let roots = match &token.ca_hash {
-            Some(hash) => hash.vouched(&bundle).ok_or_else(|| JoinError::OtherCluster { server: server.clone() })?,
-            None => chain.pem(),
-        };
-        let client = coracle_watch::https(tls::client(roots.as_bytes(), None)?);
-        Ok(Self { server: server.clone(), roots, credential: token.credential.clone(), client })
+    /// Sends no credential.
+    pub(super) async fn open(server: &ServerUrl, access: &Access) -> Result<Self, JoinError> {
+        let hash = access.token.as_ref().and_then(|token| token.ca_hash.as_ref());
+        let mut roots = access.roots.clone();
+        if hash.is_some() || roots.is_none() {
+            let anonymous = coracle_watch::https(tls::unverified_client()?);
+            let bundle = send(&anonymous, server, head(server, Method::GET, "/cacerts"), Vec::new()).await?;
+            let chain = Chain::parse(&bundle).map_err(|error| nonsense(server, "CA", error))?;
+            let offered = match hash {
+                Some(hash) => {
+                    hash.vouched(&bundle).ok_or_else(|| JoinError::OtherCluster { server: server.clone() })?
+                }
+                None => chain.pem(),
+            };
+            roots.get_or_insert(offered.into_bytes());
+        }
+        Self::new(server.clone(), roots.unwrap_or_default(), access.clone())
     }
 
-    /// The same server, called with a certificate as well as the token, which may have expired by now.
-    pub(super) fn presenting(&self, identity: Option<Pair>) -> Result<Self, JoinError> {
-        Ok(Self { client: coracle_watch::https(tls::client(self.roots.as_bytes(), identity)?), ..self.clone() })
+    fn new(server: ServerUrl, roots: Vec<u8>, access: Access) -> Result<Self, JoinError> {
+        Ok(Self { client: coracle_watch::https(tls::client(&roots, access.identity.clone())?), server, roots, access })
     }
 
-    pub(super) fn request(&self, method: Method, route: &str) -> request::Builder {
-        let authorization = match &self.credential {
-            Credential::Password(password) => format!("Basic {}", STANDARD.encode(format!("node:{password}"))),
-            Credential::Bootstrap(token) => format!("Bearer {}", token.reveal()),
-        };
-        head(&self.server, method, &format!("{PREFIX}{route}")).header(AUTHORIZATION, authorization)
+    /// The same server, called with the token alone, if there is one.
+    pub(super) fn without_certificate(&self) -> Result<Self, JoinError> {
+        if self.access.token.is_none() {
+            return Err(JoinError::NeedsToken { server: self.server.clone() });
+        }
+        Self::new(self.server.clone(), self.roots.clone(), Access { identity: None, ..self.access.clone() })
     }
 
-    pub(super) async fn get(&self, route: &str) -> Result<Bytes, JoinError> {
-        self.send(self.request(Method::GET, route), Vec::new()).await.map_err(|error| self.explain(error))
+    pub(super) fn request(&self, method: Method, path: &str) -> request::Builder {
+        let head = head(&self.server, method, path);
+        match self.credential() {
+            Some(Credential::Password(password)) => head.header(
+                AUTHORIZATION,
+                format!("Basic {}", STANDARD.encode(format!("{}:{password}", self.access.user))),
+            ),
+            Some(Credential::Bootstrap(token)) => head.header(AUTHORIZATION, format!("Bearer {}", token.reveal())),
+            None => head,
+        }
+    }
+
+    pub(super) async fn get(&self, path: &str) -> Result<Bytes, JoinError> {
+        self.send(self.request(Method::GET, path), Vec::new()).await.map_err(|error| self.explain(error))
+    }
+
+    pub(super) async fn get_json<T: DeserializeOwned>(&self, path: &str, what: &'static str) -> Result<T, JoinError> {
+        serde_json::from_slice(&self.get(path).await?).map_err(|error| nonsense(&self.server, what, error))
     }
 
     pub(super) async fn send(&self, request: request::Builder, body: Vec<u8>) -> Result<Bytes, JoinError> {
         send(&self.client, &self.server, request, body).await
     }
 
-    /// Turns a bare 401 into what it means for this kind of token.
+    /// Turns a bare refusal into what it means for this kind of token.
     pub(super) fn explain(&self, error: JoinError) -> JoinError {
-        let server = self.server.clone();
-        match &self.credential {
-            _ if !error.has_status(StatusCode::UNAUTHORIZED) => error,
-            Credential::Password(_) => JoinError::WrongToken { server },
-            Credential::Bootstrap(token) => JoinError::ExpiredToken { server, id: token.id.clone() },
+        let (server, rejected) = (self.server.clone(), error.has_status(StatusCode::UNAUTHORIZED));
+        match self.credential() {
+            Some(Credential::Password(_)) if rejected => JoinError::WrongToken {
+                server,
+                file: if self.access.user == "server" { "token" } else { "agent-token" },
+            },
+            Some(Credential::Bootstrap(token)) if rejected => JoinError::ExpiredToken { server, id: token.id.clone() },
+            None if rejected => JoinError::NeedsToken { server },
+            _ => error,
         }
+    }
+
+    fn credential(&self) -> Option<&Credential> {
+        self.access.token.as_ref().map(|token| &token.credential)
     }
 }
 

@@ -20,10 +20,8 @@ pub enum JoinError {
     )]
     OtherCluster { server: ServerUrl },
 
-    #[error(
-        "{server} rejects the token's password; copy the token again from server/agent-token in its data directory"
-    )]
-    WrongToken { server: ServerUrl },
+    #[error("{server} rejects the token's password; copy the token again from server/{file} in its data directory")]
+    WrongToken { server: ServerUrl, file: &'static str },
 
     #[error(
         "{server} rejects the bootstrap token {id}: it has expired or was deleted; make another with `coracle token create`"
@@ -53,6 +51,28 @@ pub enum JoinError {
     #[error("{server} sent an unusable {what} ({cause}); check that --server names a Coracle or k3s server")]
     Nonsense { server: ServerUrl, what: &'static str, cause: String },
 
+    #[error("the certificate of {server} is not from a CA that this node trusts; check --server and --server-ca-file")]
+    UnknownAuthority { server: ServerUrl },
+
+    #[error("{server} no longer accepts this node's certificate; give a token with --token to join again")]
+    NeedsToken { server: ServerUrl },
+
+    #[error("{server} does not serve the certificates API, so it cannot admit a node")]
+    NoCertificatesApi { server: ServerUrl },
+
+    #[error(
+        "the certificate request {name} is not approved and signed yet; `kubectl certificate approve {name}` approves it"
+    )]
+    Unapproved { name: String },
+
+    #[error(
+        "the certificate request {name} was turned down ({reason}); delete it with `kubectl delete csr {name}` to ask again"
+    )]
+    Denied { name: String, reason: String },
+
+    #[error("gave up joining after {seconds} s: {causes}")]
+    TimedOut { seconds: u64, causes: String },
+
     #[error(transparent)]
     Pki(#[from] coracle_pki::Error),
 
@@ -63,7 +83,7 @@ pub enum JoinError {
 impl JoinError {
     pub(super) fn from_transport(server: &ServerUrl, error: &(dyn Error + 'static)) -> Self {
         let server = server.clone();
-        let now = coracle_pki::clock::format(coracle_pki::clock::now());
+        let now = coracle_pki::clock::now().date().to_string();
         match certificate_error(error) {
             Some(CertificateError::Expired | CertificateError::ExpiredContext { .. }) => {
                 Self::Clock { server, now, verdict: "has expired" }
@@ -74,8 +94,15 @@ impl JoinError {
             Some(CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. }) => {
                 Self::UnknownName { server }
             }
+            Some(CertificateError::UnknownIssuer | CertificateError::BadSignature) => Self::UnknownAuthority { server },
             _ => Self::Unreachable { server, cause: coracle_watch::describe_chain(error) },
         }
+    }
+
+    /// Waiting may be all that it takes.
+    pub(super) fn is_passing(&self) -> bool {
+        matches!(self, Self::Unreachable { .. } | Self::Unapproved { .. })
+            || self.has_status(StatusCode::SERVICE_UNAVAILABLE)
     }
 
     pub(super) fn has_status(&self, wanted: StatusCode) -> bool {

@@ -1,8 +1,16 @@
-//! The node's end of joining.
+//! The joining machine's end.
 
+mod certificates;
 mod contact;
 mod enrolment;
 mod error;
+mod membership;
+mod peer;
+mod plain;
+mod race;
 
-pub use enrolment::{Enrolment, Membership};
+pub use certificates::Certified;
+pub use enrolment::{Enrolment, Found};
 pub use error::JoinError;
+pub use membership::Membership;
+pub use peer::Peer;

@@ -15,12 +15,14 @@ use super::{JoinRoutes, Refusal};
 #[derive(Clone, Copy)]
 pub(super) enum Audience {
     Agents,
+    Servers,
 }
 
 impl Audience {
     fn groups(self) -> &'static [&'static str] {
         match self {
             Self::Agents => &[Passwd::AGENT_GROUP, "system:nodes", "system:bootstrappers"],
+            Self::Servers => &[Passwd::SERVER_GROUP],
         }
     }
 

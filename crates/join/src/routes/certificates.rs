@@ -2,20 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use coracle_config::NodeName;
 use coracle_pki::{Key, PublicKey};
 use http::{Method, StatusCode, request};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use ipnet::IpNet;
 
-use super::{JoinRoutes, Refusal, auth};
+use super::{JoinRoutes, Refusal, auth, read};
 use crate::{ADDRESS_HEADER, NAME_HEADER, NodeIdentity, NodeLeaf, PASSWORD_HEADER};
 
-const LARGEST_REQUEST: usize = 16 << 10;
-const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_ADDRESSES: usize = 32;
 const LONGEST_PASSWORD: usize = 256;
 
@@ -37,14 +33,14 @@ impl JoinRoutes {
     ) -> Result<String, Refusal> {
         let request = match head.method {
             Method::POST => read(body).await?,
-            Method::GET => Vec::new(),
+            Method::GET => bytes::Bytes::new(),
             _ => return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes POST or GET")),
         };
         let subject = if leaf.is_personal() {
             let (node, mut addresses) = (claimed_identity(head)?, claimed_addresses(head)?);
             if !self.passwords.is_own(&node.name) {
                 if self.reserved.names.contains(node.name.as_str()) {
-                    return Err(bad_request(format!(
+                    return Err(Refusal::bad_request(format!(
                         "{} is a name of the server; choose another --node-name",
                         node.name
                     )));
@@ -72,13 +68,6 @@ impl JoinRoutes {
     }
 }
 
-async fn read(body: Incoming) -> Result<Vec<u8>, Refusal> {
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, LARGEST_REQUEST).collect()).await {
-        Ok(Ok(collected)) => Ok(collected.to_bytes().to_vec()),
-        _ => Err(bad_request(format!("send the certificate request at once, in at most {LARGEST_REQUEST} bytes"))),
-    }
-}
-
 fn header<'a>(head: &'a request::Parts, name: &str) -> &'a str {
     head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
@@ -86,14 +75,15 @@ fn header<'a>(head: &'a request::Parts, name: &str) -> &'a str {
 fn claimed_identity(head: &request::Parts) -> Result<NodeIdentity, Refusal> {
     let (name, password) = (header(head, NAME_HEADER), header(head, PASSWORD_HEADER));
     if name.is_empty() || password.is_empty() || password.len() > LONGEST_PASSWORD {
-        return Err(bad_request(format!(
+        return Err(Refusal::bad_request(format!(
             "send the headers K3s-Node-Name and K3s-Node-Password (at most {LONGEST_PASSWORD} bytes)"
         )));
     }
-    let name: NodeName = name.parse().map_err(|error| bad_request(format!("the node's name is not valid: {error}")))?;
+    let name: NodeName =
+        name.parse().map_err(|error| Refusal::bad_request(format!("the node's name is not valid: {error}")))?;
     match auth::certified_node(head) {
         Some(certified) if certified != name.as_str() => {
-            Err(bad_request(format!("the client certificate is that of the node {certified}, not of {name}")))
+            Err(Refusal::bad_request(format!("the client certificate is that of the node {certified}, not of {name}")))
         }
         _ => Ok(NodeIdentity { name, password: password.to_owned() }),
     }
@@ -104,10 +94,6 @@ fn claimed_addresses(head: &request::Parts) -> Result<Vec<IpAddr>, Refusal> {
     let addresses: Option<Vec<IpAddr>> =
         listed.map(|address| Some(address.parse::<IpAddr>().ok()?.to_canonical())).collect();
     addresses.filter(|addresses| addresses.len() <= MOST_ADDRESSES).ok_or_else(|| {
-        bad_request(format!("K3s-Node-IP must list at most {MOST_ADDRESSES} addresses, separated by commas"))
+        Refusal::bad_request(format!("K3s-Node-IP must list at most {MOST_ADDRESSES} addresses, separated by commas"))
     })
-}
-
-fn bad_request(message: String) -> Refusal {
-    Refusal::new(StatusCode::BAD_REQUEST, message)
 }

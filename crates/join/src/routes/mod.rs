@@ -4,11 +4,14 @@ mod auth;
 mod certificates;
 mod hashing;
 mod passwords;
+mod servers;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use bytes::Bytes;
 pub use certificates::Reserved;
 use coracle_gateway::{Body, Routes, body, status};
 use coracle_pki::Passwd;
@@ -16,12 +19,18 @@ use coracle_pki::server::{Ca, Issuer};
 use futures::future::BoxFuture;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Method, Request, Response, StatusCode, request};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 pub use passwords::NodePasswords;
+pub(crate) use passwords::is_taken;
+pub use servers::{EtcdMember, ServerSide};
 use tokio::sync::watch;
 
 use crate::{ClusterConfig, NodeLeaf, PREFIX};
 use auth::Audience;
+
+const LARGEST_BODY: usize = 16 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct JoinRoutes {
     pub issuer: Arc<Issuer>,
@@ -32,6 +41,7 @@ pub struct JoinRoutes {
     pub api: kube::Client,
     pub api_ready: watch::Receiver<bool>,
     pub api_servers: watch::Receiver<BTreeSet<SocketAddr>>,
+    pub servers: Arc<dyn ServerSide>,
 }
 
 /// A failure, on its way to becoming a `Status`.
@@ -41,6 +51,10 @@ struct Refusal(StatusCode, String);
 impl Refusal {
     fn new(code: StatusCode, message: impl Into<String>) -> Self {
         Self(code, message.into())
+    }
+
+    fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
     }
 
     fn unavailable(message: impl Into<String>) -> Self {
@@ -67,7 +81,7 @@ impl From<coracle_pki::Error> for Refusal {
 impl Routes for JoinRoutes {
     fn claims(&self, head: &request::Parts) -> bool {
         let path = head.uri.path();
-        path.starts_with(PREFIX) || matches!(path, "/cacerts" | "/ping")
+        path.starts_with(PREFIX) || servers::claims(path) || matches!(path, "/cacerts" | "/ping")
     }
 
     fn handle(&self, request: Request<Incoming>) -> BoxFuture<'_, Response<Body>> {
@@ -78,6 +92,9 @@ impl Routes for JoinRoutes {
 impl JoinRoutes {
     async fn route(&self, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
         let (head, body) = request.into_parts();
+        if servers::claims(head.uri.path()) {
+            return self.for_servers(&head, body).await;
+        }
         let bundle = |ca: Ca| text(self.issuer.authority(ca).bundle().to_vec());
         let Some(name) = head.uri.path().strip_prefix(PREFIX) else {
             only_reads(&head)?;
@@ -100,6 +117,13 @@ impl JoinRoutes {
     }
 }
 
+async fn read(body: Incoming) -> Result<Bytes, Refusal> {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, LARGEST_BODY).collect()).await {
+        Ok(Ok(collected)) => Ok(collected.to_bytes()),
+        _ => Err(Refusal::bad_request(format!("send the request's body at once, in at most {LARGEST_BODY} bytes"))),
+    }
+}
+
 fn only_reads(head: &request::Parts) -> Result<(), Refusal> {
     match head.method {
         Method::GET | Method::HEAD => Ok(()),
@@ -107,7 +131,7 @@ fn only_reads(head: &request::Parts) -> Result<(), Refusal> {
     }
 }
 
-fn text(content: impl Into<bytes::Bytes>) -> Response<Body> {
+fn text(content: impl Into<Bytes>) -> Response<Body> {
     reply("text/plain", content)
 }
 
@@ -115,7 +139,7 @@ fn json(value: &impl serde::Serialize) -> Response<Body> {
     reply("application/json", serde_json::to_vec(value).unwrap_or_default())
 }
 
-fn reply(kind: &'static str, content: impl Into<bytes::Bytes>) -> Response<Body> {
+fn reply(kind: &'static str, content: impl Into<Bytes>) -> Response<Body> {
     let mut response = Response::new(body::full(content));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     response

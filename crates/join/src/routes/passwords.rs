@@ -27,12 +27,20 @@ pub struct NodePasswords {
     api_ready: watch::Receiver<bool>,
     /// This server's own node joins before the API is up, and is checked against its file.
     own: Option<NodeIdentity>,
+    is_connected: Box<dyn Fn(&str) -> bool + Send + Sync>,
     hashing: Hashing,
 }
 
 impl NodePasswords {
-    pub fn new(client: Client, api_ready: watch::Receiver<bool>, own: Option<NodeIdentity>) -> Arc<Self> {
-        Arc::new(Self { client, api_ready, own, hashing: Hashing::new() })
+    /// `is_connected` says whether a node's tunnel was heard within the last 7 s or so. Such a machine is alive,
+    /// and keeps its name though it has no Node yet.
+    pub fn new(
+        client: Client,
+        api_ready: watch::Receiver<bool>,
+        own: Option<NodeIdentity>,
+        is_connected: impl Fn(&str) -> bool + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self { client, api_ready, own, is_connected: Box::new(is_connected), hashing: Hashing::new() })
     }
 
     /// Records this server's own password once its Node is up, and deletes each password with its Node.
@@ -74,7 +82,7 @@ impl NodePasswords {
         }
         match secret {
             Some(secret) if self.matches(&secret, claim).await? => return Ok(()),
-            Some(secret) if node.is_some() || is_fresh(&secret) => return Err(taken()),
+            Some(secret) if node.is_some() || is_fresh(&secret) || (self.is_connected)(name) => return Err(taken()),
             // Its machine never got as far as a Node, so there is nothing that a person could delete.
             Some(secret) => self.delete(&secret).await?,
             // A kubelet that joined some other way has no password, and its name is no less its own.
@@ -163,6 +171,13 @@ impl NodePasswords {
     fn secrets(&self) -> Api<Secret> {
         Api::namespaced(self.client.clone(), "kube-system")
     }
+}
+
+/// Whether another machine has this name, for a kubelet that comes with no password at all.
+pub(crate) async fn is_taken(client: &Client, name: &str) -> kube::Result<bool> {
+    let node = Api::<core::Node>::all(client.clone()).get_opt(name).await?;
+    let secret = Api::<Secret>::namespaced(client.clone(), "kube-system").get_opt(&secret_name(name)).await?;
+    Ok(node.as_ref().is_some_and(has_run) || secret.is_some_and(|secret| node.is_some() || is_fresh(&secret)))
 }
 
 fn secret_name(node: &str) -> String {

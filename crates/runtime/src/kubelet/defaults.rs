@@ -45,8 +45,6 @@ pub fn configuration(kubelet: &Kubelet, machine: &Machine, resolv_conf: &Path) -
             "x509": {"clientCAFile": path_text(&kubelet.client_ca)?},
         },
         "authorization": {"mode": "Webhook"},
-        "tlsCertFile": path_text(&kubelet.serving_certificate)?,
-        "tlsPrivateKeyFile": path_text(&kubelet.serving_key)?,
         "tlsMinVersion": "VersionTLS12",
         "tlsCipherSuites": CIPHER_SUITES,
         // Coracle renews the files.
@@ -67,6 +65,10 @@ pub fn configuration(kubelet: &Kubelet, machine: &Machine, resolv_conf: &Path) -
         "evictionHard": {"imagefs.available": "5%", "nodefs.available": "5%"},
         "evictionMinimumReclaim": {"imagefs.available": "10%", "nodefs.available": "10%"},
     });
+    if let Some((certificate, key)) = &kubelet.serving {
+        config["tlsCertFile"] = json!(path_text(certificate)?);
+        config["tlsPrivateKeyFile"] = json!(path_text(key)?);
+    }
     if !machine.can_exceed_limits() {
         config["oomScoreAdj"] = machine.oom_score_adj.into();
         config["maxOpenFiles"] = machine.max_open_files.map_or(OPEN_FILES, |limit| limit.min(OPEN_FILES)).into();

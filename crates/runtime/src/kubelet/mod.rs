@@ -38,8 +38,8 @@ pub struct Kubelet {
     /// At least one, the primary family first.
     pub node_ips: Vec<IpAddr>,
     pub kubeconfig: PathBuf,
-    pub serving_certificate: PathBuf,
-    pub serving_key: PathBuf,
+    /// Certificate and key. Without them the kubelet signs its own, or asks the cluster if its arguments say so.
+    pub serving: Option<(PathBuf, PathBuf)>,
     pub client_ca: PathBuf,
     pub cluster_dns: Vec<IpAddr>,
     pub cluster_domain: String,
@@ -138,8 +138,7 @@ mod tests {
             name,
             node_ips: vec!["192.0.2.1".parse().unwrap(), "2001:db8::1".parse().unwrap()],
             kubeconfig: "/k".into(),
-            serving_certificate: "/c".into(),
-            serving_key: "/key".into(),
+            serving: Some(("/c".into(), "/key".into())),
             client_ca: "/ca".into(),
             cluster_dns: vec!["10.43.0.10".parse().unwrap()],
             cluster_domain: "cluster.local".into(),

@@ -1,0 +1,90 @@
+//! This machine's Node object: what we add to it, and whether it is well.
+
+use std::net::IpAddr;
+
+use coracle_config::EgressMode;
+use coracle_supervise::Tier;
+use coracle_watch::{Items, Node, View};
+use k8s_openapi::api::core::v1 as core;
+use kube::api::{Patch, PatchParams};
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use crate::Joined;
+
+impl Joined<'_> {
+    /// By these k3s's marks a server knows to expect a tunnel, and whether pods can be reached through it.
+    pub(crate) fn annotate(&self, client: kube::Client, own: View<Node>) {
+        let list = |addresses: &[IpAddr]| {
+            addresses.iter().map(ToString::to_string).reduce(|list, next| format!("{list},{next}"))
+        };
+        let reaches_pods = matches!(self.egress_mode(), EgressMode::Pod | EgressMode::Cluster);
+        let name = self.identity.name.to_string();
+        let patch = json!({"metadata": {
+            "labels": {"egress.k3s.io/cluster": reaches_pods.then_some("true")},
+            "annotations": {
+                "k3s.io/hostname": name,
+                "k3s.io/internal-ip": list(&self.addresses),
+                "k3s.io/external-ip": list(&self.settings.node.external_ips),
+            },
+        }});
+        let nodes = kube::Api::all(client);
+        self.supervisor.task("annotating this node", move || {
+            keep_annotated(nodes.clone(), name.clone(), patch.clone(), own.clone())
+        });
+    }
+
+    /// Returns when the Node is Ready. From then on `status` says whenever it is not.
+    pub(crate) async fn follow_readiness(&self, mut own: View<Node>) {
+        let (board, boot, needs_network) =
+            (self.supervisor.board().clone(), coracle_host::boot_id(), self.has_own_cni());
+        let (ready, was_ready) = oneshot::channel();
+        self.supervisor.background(Tier::Client, async move {
+            let mut ready = Some(ready);
+            loop {
+                let was_ready = ready.is_none();
+                let obstacle = |nodes: &Items<Node>| obstacle(nodes.values().next(), &boot, was_ready);
+                let wait = board.wait("the node to be Ready");
+                let cleared = own.wait_for(|nodes| {
+                    let Some(cause) = obstacle(nodes) else { return Some(()) };
+                    // The user installs their network into a cluster that has started, so that cannot be waited for.
+                    if needs_network && cause.contains("NetworkPluginNotReady") {
+                        ready.take().map(|ready| ready.send(()));
+                    }
+                    wait.because(cause);
+                    None
+                });
+                cleared.await;
+                drop(wait);
+                ready.take().map(|ready| ready.send(()));
+                own.wait_for(|nodes| self::obstacle(nodes.values().next(), &boot, true)).await;
+            }
+        });
+        let _ = was_ready.await;
+    }
+}
+
+fn obstacle(node: Option<&Node>, boot: &str, was_ready: bool) -> Option<String> {
+    match node {
+        None if was_ready => Some("its Node was deleted; restart Coracle to register it again".to_owned()),
+        None => Some("the kubelet has not registered it; see logs/kubelet.log in the data directory".to_owned()),
+        Some(node) if node.boot_id != boot => Some("the kubelet has not reported since the machine started".to_owned()),
+        Some(node) => node.not_ready.clone(),
+    }
+}
+
+async fn keep_annotated(
+    nodes: kube::Api<core::Node>,
+    name: String,
+    patch: Value,
+    mut own: View<Node>,
+) -> Result<(), String> {
+    let mut done = String::new();
+    loop {
+        done = own.wait_for(|nodes| nodes.values().map(|node| node.uid.clone()).find(|uid| *uid != done)).await;
+        nodes
+            .patch_metadata(&name, &PatchParams::default(), &Patch::Merge(&patch))
+            .await
+            .map_err(coracle_watch::describe)?;
+    }
+}

@@ -1,0 +1,203 @@
+//! The node's ways to its servers: the list of them, the balancers, the kubeconfigs and the tunnels.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use coracle_balancer::{Balancer, HttpsProbe, Remembered, Servers};
+use coracle_config::{AgentSettings, EgressMode, ServerUrl};
+use coracle_join::{ClusterConfig, NodeFiles, NodeLeaf};
+use coracle_pki::{kubeconfig, tls};
+use coracle_supervise::Tier;
+use coracle_tunnel::{TunnelClient, Tunnels};
+use coracle_watch::View;
+use kube::runtime::watcher;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::sync::watch;
+
+use crate::Joined;
+
+/// Every kubelet's serving certificate names loopback too, so that address would prove nothing.
+const API_NAME: &str = "kubernetes";
+
+type Addresses = BTreeSet<SocketAddr>;
+
+/// The servers' supervisor addresses: from the last run at first, then from the cluster.
+#[derive(Clone)]
+pub(crate) struct Known {
+    given: Vec<ServerUrl>,
+    learned: watch::Sender<Addresses>,
+    /// `None` for a server's own node, which joins through that server alone.
+    file: Option<PathBuf>,
+}
+
+impl Known {
+    pub(crate) fn load(settings: &AgentSettings, files: &NodeFiles, is_local: bool) -> Self {
+        let mut known = Self {
+            given: settings.join.servers.clone(),
+            learned: watch::Sender::default(),
+            file: (!is_local).then(|| files.remembered_servers()),
+        };
+        let remembered = known.file.as_deref().map(Remembered::load).unwrap_or_default();
+        // A node that was pointed at other servers must not drift back to its old cluster.
+        if remembered.server_url.split(',').filter_map(|url| url.parse().ok()).any(|url| known.given.contains(&url)) {
+            known.learned =
+                watch::Sender::new(remembered.addresses.iter().filter_map(|address| address.parse().ok()).collect());
+        }
+        known
+    }
+
+    pub(crate) fn to_race(&self) -> Vec<ServerUrl> {
+        let learned = self.learned.borrow();
+        let others = learned.iter().filter(|_| self.file.is_some()).map(|address| ServerUrl::from(*address));
+        self.given.iter().cloned().chain(others.filter(|url| !self.given.contains(url))).collect()
+    }
+
+    /// An empty list means that every server is restarting; the old addresses are the way back.
+    pub(crate) fn learn(&self, cluster: &ClusterConfig, api_servers: Addresses) {
+        let port = cluster.has_split_ports().then_some(cluster.supervisor_port);
+        let addresses = on_port(&api_servers, port);
+        if addresses.is_empty()
+            || !self.learned.send_if_modified(|known| std::mem::replace(known, addresses.clone()) != addresses)
+        {
+            return;
+        }
+        let remembered = Remembered {
+            server_url: self.given.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
+            addresses: addresses.iter().map(ToString::to_string).collect(),
+        };
+        if let Some(Err(error)) = self.file.as_deref().map(|file| remembered.save(file)) {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+fn on_port(addresses: &Addresses, port: Option<u16>) -> Addresses {
+    addresses.iter().map(|address| SocketAddr::new(address.ip(), port.unwrap_or(address.port()))).collect()
+}
+
+pub(crate) struct Api {
+    pub(crate) as_kubelet: kube::Client,
+    as_controller: kube::Client,
+}
+
+impl Joined<'_> {
+    /// Starts the balancers if this node needs any, and points the kubeconfigs at the API.
+    pub(crate) fn reach_api(&self) -> Result<Api> {
+        let split = self.cluster.has_split_ports().then_some(self.cluster.https_port);
+        let url = match self.local {
+            Some(local) => local.api.into(),
+            None if self.is_plain || self.settings.join.disable_apiserver_lb => {
+                self.server.with_port(split.unwrap_or(self.server.port()))
+            }
+            None => self.start_balancers(split)?.into(),
+        };
+        let (url, name) = (format!("https://{}", ServerUrl::authority(&url)), (!self.is_plain).then_some(API_NAME));
+        let leaves = [NodeLeaf::KubeletClient, NodeLeaf::KubeProxy, NodeLeaf::Controller];
+        for leaf in leaves.into_iter().take(if self.is_plain { 1 } else { 3 }) {
+            kubeconfig::write_expecting(
+                &self.files.kubeconfig(leaf),
+                &url,
+                name,
+                &self.files.server_ca(),
+                &self.files.leaf(leaf),
+            )?;
+        }
+        let client = |leaf: NodeLeaf| -> Result<kube::Client> {
+            Ok(coracle_watch::api_client_expecting(
+                url.parse()?,
+                name.map(ServerName::try_from).transpose()?,
+                self.tls(leaf)?,
+            ))
+        };
+        Ok(Api { as_kubelet: client(NodeLeaf::KubeletClient)?, as_controller: client(NodeLeaf::Controller)? })
+    }
+
+    /// Returns the API's balancer. As in k3s, it takes the port below the supervisor's when there are two.
+    fn start_balancers(&self, api_port: Option<u16>) -> Result<SocketAddr> {
+        let port = self.settings.join.lb_server_port;
+        if api_port.is_none() {
+            return self.start_balancer("API balancer", port, None, "/readyz");
+        }
+        self.start_balancer("supervisor balancer", port, None, "/ping")?;
+        self.start_balancer("API balancer", port - 1, api_port, "/readyz")
+    }
+
+    fn start_balancer(&self, name: &'static str, listen: u16, port: Option<u16>, health: &str) -> Result<SocketAddr> {
+        let ranges = self.cluster.service_ranges();
+        let only_ipv6 = !ranges.is_empty() && ranges.iter().all(|range| range.addr().is_ipv6());
+        let address = SocketAddr::new(
+            if only_ipv6 { IpAddr::V6(Ipv6Addr::LOCALHOST) } else { Ipv4Addr::LOCALHOST.into() },
+            listen,
+        );
+        let listener = coracle_host::ports::listen(address)
+            .with_context(|| format!("the {name} cannot listen on {address}; move it with --lb-server-port"))?;
+        let fallback: Vec<String> =
+            self.known.given.iter().map(|url| url.with_port(port.unwrap_or(url.port())).authority()).collect();
+        let servers = self.derive(move |known| Servers {
+            preferred: on_port(known, port).iter().map(ToString::to_string).collect(),
+            fallback: fallback.clone(),
+        });
+        let probe = HttpsProbe::new(self.tls(NodeLeaf::KubeletClient)?, ServerName::try_from(API_NAME)?, health);
+        Balancer::start(self.supervisor, name, listener, servers, Arc::new(probe));
+        Ok(address)
+    }
+
+    /// Follows the `kubernetes` endpoints, and holds a tunnel to each server there that has a use for one.
+    pub(crate) fn start_tunnels(&self, api: &Api, kubelet: SocketAddr) -> Result<Option<Tunnels>> {
+        if self.is_plain {
+            return Ok(None);
+        }
+        let slices = kube::Api::default_namespaced(api.as_controller.clone());
+        let config = watcher::Config::default().labels("kubernetes.io/service-name=kubernetes");
+        let mut view = View::start(self.supervisor, slices, config, coracle_watch::slice_addresses);
+        let (known, cluster) = (self.known.clone(), self.cluster.clone());
+        self.supervisor.background(Tier::Client, async move {
+            loop {
+                known.learn(&cluster, view.current(|slices| slices.values().flatten().copied().collect()).await);
+                view.changed().await;
+            }
+        });
+        let mode = self.egress_mode();
+        if mode == EgressMode::Disabled {
+            return Ok(None);
+        }
+        let own = self.local.map(|local| local.advertised.ip());
+        let client = TunnelClient {
+            servers: self
+                .derive(move |known| known.iter().filter(|server| Some(server.ip()) != own).copied().collect()),
+            tls: self.tls(NodeLeaf::KubeletClient)?,
+            node: self.identity.name.to_string(),
+            node_addresses: [&self.addresses[..], &self.settings.node.external_ips].concat(),
+            kubelet,
+            mode,
+            cluster_ranges: self.cluster.pod_ranges(),
+            client: api.as_kubelet.clone(),
+        };
+        Ok(Some(client.start(self.supervisor)))
+    }
+
+    /// Servers from before the modes name none, and mean the default.
+    pub(crate) fn egress_mode(&self) -> EgressMode {
+        self.cluster.egress_selector_mode.parse().unwrap_or_default()
+    }
+
+    /// A value that follows the known servers.
+    fn derive<T: Send + Sync + 'static>(&self, shape: impl Fn(&Addresses) -> T + Send + 'static) -> watch::Receiver<T> {
+        let mut known = self.known.learned.subscribe();
+        let (derived, seen) = watch::channel(shape(&known.borrow_and_update()));
+        self.supervisor.background(Tier::Client, async move {
+            while known.changed().await.is_ok() {
+                derived.send_replace(shape(&known.borrow_and_update()));
+            }
+        });
+        seen
+    }
+
+    fn tls(&self, leaf: NodeLeaf) -> Result<ClientConfig> {
+        Ok(tls::client(&coracle_host::fs::read(&self.files.server_ca())?, Some(self.files.leaf(leaf)))?)
+    }
+}
