@@ -17,8 +17,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixListener};
 use tokio_util::sync::CancellationToken;
 
+use crate::splice::splice;
+
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
-const BUFFER: usize = 32 << 10;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -82,15 +83,14 @@ impl Egress {
             return Ok(refusal(StatusCode::BAD_REQUEST, "only CONNECT HOST:PORT is served"));
         };
         let dialled = tokio::time::timeout(DIAL_TIMEOUT, self.dialer.dial(host.trim_matches(['[', ']']), port)).await;
-        let mut far = match dialled.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
+        let far = match dialled.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())) {
             Ok(far) => far,
             Err(error) => return Ok(refusal(StatusCode::BAD_GATEWAY, &error.to_string())),
         };
         let open = self.open.lock().clone();
         tokio::spawn(open.run_until_cancelled_owned(async move {
             if let Ok(near) = hyper::upgrade::on(request).await {
-                let _ =
-                    tokio::io::copy_bidirectional_with_sizes(&mut TokioIo::new(near), &mut far, BUFFER, BUFFER).await;
+                splice(TokioIo::new(near), far).await;
             }
         }));
         Ok(Response::new(Empty::new()))

@@ -1,0 +1,6 @@
+mod decisions;
+mod ends;
+mod flow;
+mod frames;
+mod remotedialer;
+mod rig;
