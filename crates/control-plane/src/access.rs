@@ -7,25 +7,42 @@ use serde_json::json;
 use crate::object;
 
 const AGENT: &str = "system:k3s-controller";
+const BOOTSTRAPPERS: &str = "system:bootstrappers";
+const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// Anyone with a join token can become `system:k3s-controller`, so it only reads, and no Secrets.
+///
+/// A stock kubelet asks for its first certificate with a bootstrap token, and renews it itself. First requests are
+/// not approved by role, as kubeadm has it: any bootstrap token could then take any node's name.
 pub async fn grant_access(client: Client) -> Result<(), String> {
     let read = ["get", "list", "watch"];
-    let role: ClusterRole = object(json!({
-        "metadata": {"name": "coracle:agent"},
-        "rules": [
-            {"apiGroups": [""], "resources": ["nodes", "namespaces", "pods", "services", "endpoints"], "verbs": read},
-            {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": read},
-            {"apiGroups": ["networking.k8s.io"], "resources": ["networkpolicies"], "verbs": read},
-        ],
-    }))?;
-    coracle_watch::apply(&Api::all(client.clone()), &role).await.map_err(coracle_watch::describe)?;
-    let group = "rbac.authorization.k8s.io";
-    let binding: ClusterRoleBinding = object(json!({
-        "metadata": {"name": "coracle:agent"},
-        "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": "coracle:agent"},
-        "subjects": [{"apiGroup": group, "kind": "User", "name": AGENT}],
-    }))?;
-    coracle_watch::apply(&Api::all(client), &binding).await.map_err(coracle_watch::describe)?;
+    let agent = json!([
+        {"apiGroups": [""], "resources": ["nodes", "namespaces", "pods", "services", "endpoints"], "verbs": read},
+        {"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": read},
+        {"apiGroups": ["networking.k8s.io"], "resources": ["networkpolicies"], "verbs": read},
+    ]);
+    let renewal = "system:certificates.k8s.io:certificatesigningrequests:selfnodeclient";
+    tokio::try_join!(
+        define(&client, "coracle:agent", agent),
+        define(&client, "coracle:get-nodes", json!([{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}])),
+        bind(&client, "coracle:agent", "coracle:agent", ("User", AGENT)),
+        bind(&client, "coracle:get-nodes", "coracle:get-nodes", ("Group", BOOTSTRAPPERS)),
+        bind(&client, "coracle:kubelet-bootstrap", "system:node-bootstrapper", ("Group", BOOTSTRAPPERS)),
+        bind(&client, "coracle:kubelet-renewal", renewal, ("Group", "system:nodes")),
+    )?;
     Ok(())
+}
+
+async fn define(client: &Client, name: &str, rules: serde_json::Value) -> Result<(), String> {
+    let role: ClusterRole = object(json!({"metadata": {"name": name}, "rules": rules}))?;
+    coracle_watch::apply(&Api::all(client.clone()), &role).await.map(drop).map_err(coracle_watch::describe)
+}
+
+async fn bind(client: &Client, name: &str, role: &str, (kind, subject): (&str, &str)) -> Result<(), String> {
+    let binding: ClusterRoleBinding = object(json!({
+        "metadata": {"name": name},
+        "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": role},
+        "subjects": [{"apiGroup": RBAC, "kind": kind, "name": subject}],
+    }))?;
+    coracle_watch::apply(&Api::all(client.clone()), &binding).await.map(drop).map_err(coracle_watch::describe)
 }

@@ -8,11 +8,11 @@ mod plan;
 mod readiness;
 
 pub use access::grant_access;
-pub use bootstrap::{BootstrapError, Bootstrapper};
+pub use bootstrap::{BootstrapError, Bootstrapper, Keyring};
 pub use datastore::Datastore;
-pub use endpoints::{Advertised, keep_endpoints};
+pub use endpoints::{Advertised, Agreement, Disagreement, SharedSettings, keep_endpoints};
 pub use plan::{EGRESS_SOCKET, Plan};
-pub use readiness::follow_readiness;
+pub use readiness::{follow_readiness, follow_remote_readiness};
 
 /// A Kubernetes object from its JSON form, which is shorter and easier to hold against the API's documents.
 fn object<K: serde::de::DeserializeOwned>(json: serde_json::Value) -> Result<K, String> {

@@ -46,6 +46,27 @@ pub fn follow_readiness(
     seen
 }
 
+/// For a server without an API: true once `/readyz` has passed behind the balancer at `address`.
+pub fn follow_remote_readiness(
+    supervisor: &Supervisor,
+    address: SocketAddr,
+    tls: ClientConfig,
+) -> watch::Receiver<bool> {
+    const PACE: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
+    let (ready, seen) = watch::channel(false);
+    let (waiter, client, url) = (supervisor.clone(), coracle_watch::https(tls), format!("https://{address}/readyz"));
+    supervisor.background(Tier::Api, async move {
+        let attempt = || async {
+            let outcome = tokio::time::timeout(PROBE_TIMEOUT, probe(&client, &url)).await;
+            outcome.ok().and_then(Result::ok).ok_or("none is ready; join one that runs kube-apiserver")
+        };
+        waiter.retry("a server with an API", PACE, attempt).await;
+        ready.send_replace(true);
+        ready.closed().await;
+    });
+    seen
+}
+
 async fn probe(client: &Https, url: &str) -> Result<(), String> {
     let uri = url.parse().map_err(|error| describe_chain(&error))?;
     let response = client.get(uri).await.map_err(|error| match error.is_connect() {

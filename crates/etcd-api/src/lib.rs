@@ -1,5 +1,7 @@
 //! etcd's v3 API: generated messages, clients and servers.
 
+pub mod client;
+
 pub mod etcdserverpb {
     tonic::include_proto!("etcdserverpb");
 }

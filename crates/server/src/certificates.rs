@@ -32,8 +32,8 @@ impl Certificates {
         addresses: &[IpAddr],
         advertised: IpAddr,
     ) -> Self {
-        let local = crate::local_api(settings);
-        let listening = [advertised, local.ip(), plan.apiserver_address().ip()];
+        let local = crate::api::local_address(settings);
+        let listening = [advertised, settings.local_supervisor().ip(), plan.apiserver_address().ip()];
         let addresses =
             [addresses, &settings.node.external_ips, &listening, &settings.network.api_service_addresses()].concat();
         let sans = settings.listen.tls_sans.iter().map(ToString::to_string);
@@ -57,12 +57,12 @@ impl Certificates {
         self,
         supervisor: &Supervisor,
         clients: Vec<(Leaf, Child)>,
-        apiserver: Child,
+        apiserver: Option<Child>,
         egress: Option<Egress>,
     ) {
         let redial = move |leaf: Leaf| match (leaf, &egress) {
             (Leaf::ApiServerClient, Some(egress)) => egress.close_connections(),
-            (Leaf::ApiServerClient, None) => apiserver.restart(),
+            (Leaf::ApiServerClient, None) => apiserver.iter().for_each(Child::restart),
             _ => clients.iter().filter(|(used, _)| *used == leaf).for_each(|(_, child)| child.restart()),
         };
         supervisor.task("renewing certificates", move || self.clone().renew_forever(redial.clone()));

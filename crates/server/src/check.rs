@@ -7,7 +7,7 @@ use coracle_control_plane::Plan;
 use coracle_gateway::Policy;
 use coracle_host::net::Topology;
 
-use crate::{admin, front, storage};
+use crate::{admin, etcd, front, storage};
 
 /// Changes nothing.
 pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &mut Problems) {
@@ -30,6 +30,7 @@ pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &m
     Policy::check_overrides(|flag| users.keys().any(|key| key == flag))
         .into_iter()
         .for_each(|refusal| problems.push(refusal));
+    etcd::check(settings, problems);
     let failures = [
         storage::password("--token", &settings.join.token).err(),
         storage::password("--agent-token", &settings.agent_token).err(),

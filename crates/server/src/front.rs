@@ -6,17 +6,18 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use coracle_config::ServerSettings;
-use coracle_control_plane::Plan;
+use coracle_control_plane::{Keyring, Plan};
 use coracle_gateway::{Config, Credentials, Gateway, Limits, Pem, Policy, Routes};
 use coracle_host::notify::FileWatch;
 use coracle_join::{ClusterConfig, JoinRoutes, NodePasswords, Reserved};
-use coracle_pki::Passwd;
 use coracle_pki::server::{Ca, Files, Issuer, Leaf};
 use coracle_supervise::Tier;
+use coracle_tunnel::TunnelServer;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use crate::Server;
+use crate::for_servers::ForServers;
 
 pub(crate) struct Listeners {
     supervisor: TcpListener,
@@ -43,7 +44,8 @@ pub(crate) fn policy(plan: &Plan) -> Result<Policy, Vec<String>> {
 pub(crate) struct Front<'a> {
     pub(crate) server: &'a Server,
     pub(crate) issuer: Arc<Issuer>,
-    pub(crate) passwd: Passwd,
+    pub(crate) keyring: Arc<Keyring>,
+    pub(crate) tunnels: Arc<TunnelServer>,
     pub(crate) passwords: Arc<NodePasswords>,
 }
 
@@ -60,11 +62,11 @@ impl Front<'_> {
         let gateway = Gateway::new(Config {
             policy,
             credentials: current,
-            upstream: Some(server.plan.apiserver_address()),
-            ready: server.api_ready.clone(),
+            upstream: server.api.apiserver.as_ref().map(|_| server.plan.apiserver_address()),
+            ready: server.api.ready.clone(),
             limits: Limits::default(),
         });
-        let routes: Vec<Arc<dyn Routes>> = vec![Arc::new(self.join_routes()?)];
+        let routes: Vec<Arc<dyn Routes>> = vec![self.tunnels.clone(), Arc::new(self.join_routes()?)];
         for (listener, routes) in
             [(listeners.supervisor, routes)].into_iter().chain(listeners.api.map(|api| (api, Vec::new())))
         {
@@ -83,17 +85,22 @@ impl Front<'_> {
         config.cipher_suites =
             server.plan.apiserver.get("tls-cipher-suites").map(|list| list.split(',').map(str::to_owned).collect());
         Ok(JoinRoutes {
+            passwd: self.keyring.passwd(),
+            servers: Arc::new(ForServers {
+                files: self.issuer.files().clone(),
+                etcd: server.settings.uses_managed_etcd().then(|| crate::etcd::access(&server.settings)),
+                keyring: self.keyring,
+            }),
             issuer: self.issuer,
-            passwd: watch::channel(self.passwd).1,
             config,
             reserved: Reserved {
                 names: server.certificates.names.of_the_api(),
                 service_ranges: server.settings.network.services.all().to_vec(),
             },
             passwords: self.passwords,
-            api: server.client.clone(),
-            api_ready: server.api_ready.clone(),
-            api_servers: server.api_servers.clone(),
+            api: server.api.client.clone(),
+            api_ready: server.api.ready.clone(),
+            api_servers: server.api.servers.clone(),
         })
     }
 }

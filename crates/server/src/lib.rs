@@ -1,8 +1,12 @@
 //! The server role: datastore, keys, the Kubernetes control plane, and the gateway in front of them.
 
 mod admin;
+mod api;
 mod certificates;
 mod check;
+mod egress;
+mod etcd;
+mod for_servers;
 mod front;
 mod storage;
 
@@ -13,38 +17,49 @@ use anyhow::Result;
 pub use check::check_server;
 use coracle_components::{Components, Program};
 use coracle_config::{AgentSettings, Secret, ServerSettings};
-use coracle_control_plane::{Advertised, EGRESS_SOCKET, Plan};
+use coracle_control_plane::{Advertised, Agreement, Keyring, Plan, SharedSettings};
 use coracle_host::fs;
 use coracle_host::net::Topology;
-use coracle_join::{NodeIdentity, NodePasswords};
-use coracle_pki::server::{Ca, Files, Issuer, Leaf};
-use coracle_pki::{Lifetime, tls};
-use coracle_supervise::{Backoff, Child, Supervisor, Tier};
-use coracle_tunnel::{Direct, Egress};
+use coracle_join::{ClusterConfig, NodeIdentity, NodePasswords};
+use coracle_pki::Lifetime;
+use coracle_pki::server::{Files, Issuer, Leaf};
+use coracle_supervise::{Backoff, Child, Supervisor};
+use coracle_tunnel::{Egress, NodeDialer, TunnelServer};
 use coracle_watch::View;
+pub use etcd::follow_etcd_data;
 use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 use kube::runtime::watcher;
-use tokio::sync::watch;
 
+use api::Api;
 use certificates::Certificates;
 use front::Front;
+
+/// Agents ping every 5 s, so a tunnel that is silent for longer has no machine behind it.
+const TUNNEL_SILENCE: std::time::Duration = std::time::Duration::from_secs(7);
 
 /// A server whose gateway answers, and whose API is on its way.
 pub struct Server {
     /// How this server's own node joins; `None` with `--disable-agent`.
     pub local_agent: Option<AgentSettings>,
+    /// Where this machine reaches the API.
+    pub local_api: SocketAddr,
     /// Where other machines reach the API.
     pub advertised: SocketAddr,
+    name: String,
     settings: ServerSettings,
     components: Components,
     supervisor: Supervisor,
     plan: Plan,
     certificates: Certificates,
-    apiserver: Child,
+    api: Api,
     egress: Option<Egress>,
-    client: kube::Client,
-    api_ready: watch::Receiver<bool>,
-    api_servers: watch::Receiver<std::collections::BTreeSet<SocketAddr>>,
+    member: Option<coracle_etcd::LocalMember>,
+}
+
+/// What a server with these settings runs, its node aside.
+pub fn programs(settings: &ServerSettings) -> Vec<Program> {
+    let etcd = if settings.runs_etcd() { Program::ETCD } else { &[] };
+    [Program::CONTROL_PLANE, &[Program::Kubectl], etcd].concat()
 }
 
 impl Server {
@@ -57,55 +72,106 @@ impl Server {
         let (ranges, topology) = (settings.network.services.all(), Topology::read().await?);
         let addresses = coracle_network::claim_node_addresses(&settings.node.ips, ranges, &topology).await?;
         let advertised = SocketAddr::new(advertise_address(settings, &addresses), settings.listen.advertise_port);
-
-        let datastore = storage::start(settings, supervisor).await?;
-        let passwd = storage::bootstrapper(settings, supervisor)?.settle(&datastore).await?;
+        let (datastore, bootstrapper) = (storage::datastore(settings), storage::bootstrapper(settings, supervisor)?);
         let plan = Plan::new(settings, &datastore, advertised.ip());
-        let issuer =
-            Arc::new(Issuer::open(files.clone(), Lifetime::from_seconds(settings.certificate_lifetime.as_secs()))?);
-        let certificates = Certificates::new(settings, &plan, &issuer, &identity.name, &addresses, advertised.ip());
-        certificates.renew()?;
-        issuer.write_kubeconfigs(&format!("https://{}", plan.apiserver_address()))?;
+        let issue = || -> Result<_> {
+            let lifetime = Lifetime::from_seconds(settings.certificate_lifetime.as_secs());
+            let issuer = Arc::new(Issuer::open(files.clone(), lifetime)?);
+            let certificates = Certificates::new(settings, &plan, &issuer, &identity.name, &addresses, advertised.ip());
+            certificates.renew()?;
+            Ok((issuer, certificates))
+        };
 
-        let egress = start_egress(settings, &plan, supervisor)?;
-        let apiserver = supervisor.spawn(plan.apiserver_process(&components.path(Program::KubeApiserver)));
+        let member = if settings.uses_managed_etcd() {
+            let introduced = etcd::obtain_keys(settings, &bootstrapper).await?;
+            issue()?;
+            etcd::start(settings, components, &identity.name, &addresses, introduced, supervisor).await?
+        } else {
+            storage::start(settings, supervisor).await?;
+            None
+        };
+        let passwd = bootstrapper.settle(&datastore).await?;
+        let (issuer, certificates) = issue()?;
         issuer.write_tokens(&passwd)?;
-        let tls = tls::client(issuer.authority(Ca::Server).bundle(), Some(files.leaf(Leaf::Supervisor)))?;
-        let api_ready =
-            coracle_control_plane::follow_readiness(supervisor, &apiserver, plan.apiserver_address(), tls.clone());
+        let agent_token = Secret::new(issuer.token(&passwd.agent).reveal("node"));
+        let keyring = Keyring::start(&bootstrapper, &datastore, passwd);
 
-        // Our own requests go through the gateway too: it holds them until the API is ready, and ends
-        // a connection before its certificate expires.
+        let egress_socket = egress::prepare(settings, &plan, supervisor)?;
+        let api = Api::start(settings, &plan, &issuer, components, supervisor)?;
         let listeners = front::listen(settings)?;
-        let client = coracle_watch::api_client(format!("https://{}", local_api(settings)).parse()?, tls);
-        let own =
-            Advertised { server_name: identity.name.to_string(), address: advertised, shared: datastore.is_shared() };
-        let api_servers = coracle_control_plane::keep_endpoints(supervisor, client.clone(), own);
-        let passwords =
-            NodePasswords::new(client.clone(), api_ready.clone(), (!settings.disabled.agent).then_some(identity));
-        passwords.keep(supervisor, &coracle_watch::watch_nodes(supervisor, client.clone(), None));
+        let (tunnels, nodes) = (TunnelServer::new(), coracle_watch::watch_nodes(supervisor, api.client.clone(), None));
+        let (name, own_node) = (identity.name.to_string(), (!settings.disabled.agent).then_some(identity));
+        let dialer = NodeDialer::start(
+            supervisor,
+            api.client.clone(),
+            nodes.clone(),
+            settings.network.egress_mode,
+            own_node.as_ref().map(|_| name.clone()),
+            Arc::clone(&tunnels),
+        );
+        let heard = Arc::clone(&tunnels);
+        let is_connected = move |node: &str| heard.heard_within(node, TUNNEL_SILENCE);
+        let passwords = NodePasswords::new(api.client.clone(), api.ready.clone(), own_node, is_connected);
+        passwords.keep(supervisor, &nodes);
 
         let server = Self {
-            local_agent: settings.local_agent(Secret::new(issuer.token(&passwd.agent).reveal("node"))),
+            local_agent: settings.local_agent(agent_token),
+            local_api: api::local_address(settings),
             advertised,
+            name,
             settings: settings.clone(),
             components: components.clone(),
             supervisor: supervisor.clone(),
             plan,
             certificates,
-            apiserver,
-            egress,
-            client,
-            api_ready,
-            api_servers,
+            api,
+            egress: egress_socket.map(|socket| egress::serve(socket, dialer, supervisor)),
+            member,
         };
-        Front { server: &server, issuer, passwd, passwords }.serve(listeners)?;
+        if let Some(member) = &server.member {
+            etcd::keep(member, &server);
+        }
+        Front { server: &server, issuer, keyring, tunnels, passwords }.serve(listeners)?;
         Ok(server)
     }
 
     /// Starts what needs the API, and returns when a pod could be made in the default namespace.
     pub async fn finish(mut self) -> Result<()> {
-        self.api_ready.wait_for(|ready| *ready).await?;
+        self.api.ready.wait_for(|ready| *ready).await?;
+        self.announce().await?;
+        let (supervisor, client, controllers) = (&self.supervisor, &self.api.client, self.start_controllers());
+        if self.api.apiserver.is_some() {
+            tracing::info!("The API is ready at https://{}", self.advertised);
+            coracle_join::approve_kubelets(supervisor, client.clone());
+        }
+        self.certificates.keep(supervisor, controllers, self.api.apiserver, self.egress);
+        let grant = || coracle_control_plane::grant_access(client.clone());
+        supervisor.retry("Coracle's roles to be applied", Backoff::REMOTE, grant).await;
+        let wait = supervisor.board().wait("the API's endpoints to be published");
+        self.api.servers.wait_for(|published| !published.is_empty()).await?;
+        drop(wait);
+        if !self.settings.disabled.controller_manager {
+            wait_for_default_namespace(supervisor, client).await;
+        }
+        Ok(())
+    }
+
+    /// Enters the API's endpoints, unless the other servers were set up differently.
+    async fn announce(&self) -> Result<()> {
+        let (supervisor, client) = (&self.supervisor, &self.api.client);
+        let own = Advertised { server_name: self.name.clone(), address: self.advertised };
+        let shared = storage::datastore(&self.settings).is_shared().then(|| shared_settings(&self.settings));
+        if let Some(settings) = &shared {
+            let own = self.api.apiserver.as_ref().map(|_| &own);
+            Agreement { settings, differences: ClusterConfig::differences, own }.reach(supervisor, client).await?;
+        }
+        if let Some(published) = self.api.published.clone() {
+            coracle_control_plane::keep_endpoints(supervisor, client.clone(), own, shared, published);
+        }
+        Ok(())
+    }
+
+    fn start_controllers(&self) -> Vec<(Leaf, Child)> {
         let (supervisor, disabled) = (&self.supervisor, &self.settings.disabled);
         let mut clients = Vec::new();
         if !disabled.controller_manager {
@@ -116,21 +182,19 @@ impl Server {
             let program = self.components.path(Program::KubeScheduler);
             clients.push((Leaf::SchedulerClient, supervisor.spawn(self.plan.scheduler_process(&program))));
         }
-        tracing::info!("The API is ready at https://{}", self.advertised);
-        self.certificates.keep(supervisor, clients, self.apiserver, self.egress);
-        supervisor
-            .retry("Coracle's roles to be applied", Backoff::REMOTE, || {
-                coracle_control_plane::grant_access(self.client.clone())
-            })
-            .await;
-        let wait = supervisor.board().wait("the API's endpoints to be published");
-        self.api_servers.wait_for(|published| !published.is_empty()).await?;
-        drop(wait);
-        if !disabled.controller_manager {
-            wait_for_default_namespace(supervisor, &self.client).await;
-        }
-        Ok(())
+        clients
     }
+}
+
+/// The endpoints of a Service have one port, so the servers in them must advertise the same.
+fn shared_settings(settings: &ServerSettings) -> SharedSettings {
+    let mut shared = ClusterConfig::of(settings).shared_settings();
+    shared.extend((!settings.disabled.apiserver).then(|| advertised_port(settings.listen.advertise_port)));
+    shared
+}
+
+fn advertised_port(port: u16) -> (String, String) {
+    ("advertise-port".to_owned(), port.to_string())
 }
 
 fn advertise_address(settings: &ServerSettings, node_addresses: &[IpAddr]) -> IpAddr {
@@ -142,20 +206,6 @@ fn advertise_address(settings: &ServerSettings, node_addresses: &[IpAddr]) -> Ip
         .or(bound)
         .or(node_addresses.first().copied())
         .unwrap_or(settings.network.loopback())
-}
-
-/// Where this machine reaches its own gateway.
-fn local_api(settings: &ServerSettings) -> SocketAddr {
-    SocketAddr::new(settings.local_supervisor().ip(), settings.listen.https_port)
-}
-
-fn start_egress(settings: &ServerSettings, plan: &Plan, supervisor: &Supervisor) -> Result<Option<Egress>> {
-    let Some((path, configuration)) = plan.egress_configuration() else { return Ok(None) };
-    fs::write_if_changed(&path, configuration, 0o600)?;
-    let listener = coracle_host::socket::bind_private(&settings.layout.server().join(EGRESS_SOCKET))?;
-    let egress = Egress::new(Arc::new(Direct));
-    supervisor.background(Tier::Api, egress.clone().serve(tokio::net::UnixListener::from_std(listener)?));
-    Ok(Some(egress))
 }
 
 /// Until the controller manager has made these two, a pod is refused or cannot mount its token.

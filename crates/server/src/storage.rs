@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use coracle_config::{DatastoreEndpoint, EncryptionProvider, Secret, ServerSettings};
 use coracle_control_plane::{Bootstrapper, Datastore};
+use coracle_etcd_api::client::Access;
 use coracle_pki::server::Files;
 use coracle_pki::{Pair, Token, encryption};
 use coracle_store::{Endpoint, Store};
@@ -14,18 +15,20 @@ use tokio::net::UnixListener;
 pub(crate) fn datastore(settings: &ServerSettings) -> Datastore {
     let given = &settings.datastore;
     match &given.endpoint {
+        _ if settings.uses_managed_etcd() => Datastore::Etcd(crate::etcd::access(settings)),
         DatastoreEndpoint::Etcd(members) => {
             let identity =
                 given.cert_file.clone().zip(given.key_file.clone()).map(|(certificate, key)| Pair { certificate, key });
-            Datastore::Etcd { members: members.clone(), ca: given.ca_file.clone(), identity }
+            Datastore::Etcd(Access { members: members.clone(), ca: given.ca_file.clone(), identity })
         }
         _ => Datastore::Embedded { socket: settings.layout.store_socket() },
     }
 }
 
-pub(crate) async fn start(settings: &ServerSettings, supervisor: &Supervisor) -> Result<Datastore> {
+/// For every datastore but managed etcd.
+pub(crate) async fn start(settings: &ServerSettings, supervisor: &Supervisor) -> Result<()> {
     let endpoint = match &settings.datastore.endpoint {
-        DatastoreEndpoint::Etcd(_) => return Ok(datastore(settings)),
+        DatastoreEndpoint::Etcd(_) => return Ok(()),
         DatastoreEndpoint::Sqlite(path) => Endpoint::sqlite(path),
         DatastoreEndpoint::Postgres(url) | DatastoreEndpoint::Mysql(url) => url.expose().parse()?,
     };
@@ -45,7 +48,7 @@ pub(crate) async fn start(settings: &ServerSettings, supervisor: &Supervisor) ->
             opened = stop.run_until_cancelled(reopen).await;
         }
     });
-    Ok(datastore(settings))
+    Ok(())
 }
 
 async fn open(endpoint: &Endpoint, socket: &Path) -> Result<(Store, UnixListener)> {
@@ -62,6 +65,7 @@ pub(crate) fn bootstrapper(settings: &ServerSettings, supervisor: &Supervisor) -
             EncryptionProvider::Aescbc => encryption::Provider::Aescbc,
             EncryptionProvider::Secretbox => encryption::Provider::Secretbox,
         }),
+        joins: !settings.join.servers.is_empty(),
         supervisor: supervisor.clone(),
     })
 }

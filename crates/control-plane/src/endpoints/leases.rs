@@ -19,10 +19,15 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
-const LABEL: &str = "coracle.io/server";
+use super::{Advertised, SharedSettings};
+
+pub(super) const LABEL: &str = "coracle.io/server";
 const ADDRESS: &str = "coracle.io/address";
-const RENEWAL: Duration = Duration::from_secs(4);
-const EXPIRY: Duration = Duration::from_secs(15);
+const SETTINGS: &str = "coracle.io/shared-settings";
+const RENEWAL: Duration = Duration::from_secs(3);
+pub(super) const EXPIRY: Duration = Duration::from_secs(15);
+/// While the API is away nobody can renew, so a longer gap between two looks counts only as this much.
+const LONGEST_GAP: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug, PartialEq)]
 struct Seen {
@@ -31,39 +36,54 @@ struct Seen {
     address: Option<SocketAddr>,
 }
 
+pub(super) fn api(client: &Client) -> Api<Lease> {
+    Api::namespaced(client.clone(), "kube-system")
+}
+
+/// A node's name can be as long as an object's, so it cannot take a prefix.
+pub(super) fn name(own: &Advertised) -> String {
+    let digest = coracle_pki::sha256_hex(format!("{} {}", own.server_name, own.address).as_bytes());
+    format!("coracle-server-{}", &digest[..16])
+}
+
+pub(super) fn settings(lease: &Lease) -> SharedSettings {
+    lease.annotations().get(SETTINGS).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
 pub(super) fn start(
     supervisor: &Supervisor,
     client: Client,
-    server: String,
-    address: SocketAddr,
+    own: Advertised,
+    settings: SharedSettings,
 ) -> watch::Receiver<BTreeSet<SocketAddr>> {
-    let api: Api<Lease> = Api::namespaced(client.clone(), "kube-system");
+    let api = api(&client);
     let view = View::start(supervisor, api.clone(), watcher::Config::default().labels(LABEL), slim);
-    // A node's name can be as long as an object's, so it cannot take a prefix.
-    let name = format!("coracle-server-{}", &coracle_pki::sha256_hex(server.as_bytes())[..16]);
     let (live, seen) = watch::channel(BTreeSet::new());
     let board = supervisor.board().clone();
     supervisor.service(Tier::Client, |stop| async move {
         let renew = async {
+            let mut renewed = Instant::now();
             loop {
-                match timeout(RENEWAL, renew(&api, &name, &server, address))
-                    .await
-                    .unwrap_or(Err("no answer".to_owned()))
-                {
-                    Ok(()) => board.clear(LABEL),
-                    Err(cause) => board.warn(
+                let next = Instant::now() + RENEWAL;
+                match timeout(RENEWAL * 2, renew(&api, &own, &settings)).await.unwrap_or(Err("no answer".to_owned())) {
+                    Ok(()) => {
+                        renewed = Instant::now();
+                        board.clear(LABEL);
+                    }
+                    Err(cause) if renewed.elapsed() > EXPIRY => board.warn(
                         LABEL,
-                        format!("cannot renew this server's lease, so it will leave the API's endpoints: {cause}"),
+                        format!("cannot renew this server's lease, so it leaves the API's endpoints: {cause}"),
                     ),
+                    Err(_) => {}
                 }
-                tokio::time::sleep(RENEWAL).await;
+                tokio::time::sleep_until(next).await;
             }
         };
         stop.run_until_cancelled(async { tokio::join!(renew, follow(&api, view, &live)) }).await;
         let mut others = live.borrow().clone();
-        others.remove(&address);
+        others.remove(&own.address);
         let withdraw = async {
-            let _ = api.delete(&name, &DeleteParams::default()).await;
+            let _ = api.delete(&name(&own), &DeleteParams::default()).await;
             super::publish::write(&client, &others).await
         };
         let _ = timeout(Duration::from_secs(3), withdraw).await;
@@ -71,13 +91,20 @@ pub(super) fn start(
     seen
 }
 
-async fn renew(api: &Api<Lease>, name: &str, server: &str, address: SocketAddr) -> Result<(), String> {
+pub(super) async fn renew(api: &Api<Lease>, own: &Advertised, settings: &SharedSettings) -> Result<(), String> {
     let now = MicroTime(k8s_openapi::jiff::Timestamp::now());
+    let annotations = json!({ADDRESS: own.address, SETTINGS: json!(settings).to_string()});
     let lease = crate::object(json!({
-        "metadata": {"name": name, "labels": {LABEL: "true"}, "annotations": {ADDRESS: address}},
-        "spec": {"holderIdentity": server, "leaseDurationSeconds": EXPIRY.as_secs(), "renewTime": now},
+        "metadata": {"name": name(own), "labels": {LABEL: "true"}, "annotations": annotations},
+        "spec": {"holderIdentity": own.server_name, "leaseDurationSeconds": EXPIRY.as_secs(), "renewTime": now},
     }))?;
     coracle_watch::apply(api, &lease).await.map(drop).map_err(describe)
+}
+
+/// Another server may be first, or the owner back; the next look will tell.
+pub(super) async fn delete_unless_renewed(api: &Api<Lease>, name: &str, version: Option<String>) {
+    let preconditions = Some(Preconditions { resource_version: version, uid: None });
+    let _ = timeout(RENEWAL, api.delete(name, &DeleteParams { preconditions, ..Default::default() })).await;
 }
 
 async fn follow(api: &Api<Lease>, mut view: View<Seen>, live: &watch::Sender<BTreeSet<SocketAddr>>) {
@@ -88,10 +115,7 @@ async fn follow(api: &Api<Lease>, mut view: View<Seen>, live: &watch::Sender<BTr
         let addresses: BTreeSet<SocketAddr> = leases.values().filter_map(|lease| lease.address).collect();
         live.send_if_modified(|live| std::mem::replace(live, addresses.clone()) != addresses);
         for lease in ages.expired(&leases, Instant::now()) {
-            let preconditions = Some(Preconditions { resource_version: Some(lease.version), uid: None });
-            // Another server may be first, or the owner back; the view will tell.
-            let _ =
-                timeout(RENEWAL, api.delete(&lease.name, &DeleteParams { preconditions, ..Default::default() })).await;
+            delete_unless_renewed(api, &lease.name, Some(lease.version)).await;
         }
         view.changed().await;
     }
@@ -105,17 +129,22 @@ fn slim(lease: Lease) -> Seen {
     }
 }
 
-/// When each Lease was last seen to change.
+/// For how long each Lease has been seen unchanged.
 #[derive(Default)]
-struct Ages(BTreeMap<String, (String, Instant)>);
+struct Ages {
+    last_look: Option<Instant>,
+    leases: BTreeMap<String, (String, Duration)>,
+}
 
 impl Ages {
     fn expired(&mut self, leases: &Items<Seen>, now: Instant) -> Vec<Seen> {
-        let since = |lease: &Seen| {
-            self.0.get(&lease.name).filter(|(version, _)| *version == lease.version).map_or(now, |seen| seen.1)
+        let gap = self.last_look.replace(now).map_or(Duration::ZERO, |last| LONGEST_GAP.min(now - last));
+        let age = |lease: &Seen| {
+            let unchanged = self.leases.get(&lease.name).filter(|(version, _)| *version == lease.version);
+            unchanged.map_or(Duration::ZERO, |(_, age)| *age + gap)
         };
-        let expired = leases.values().filter(|lease| now - since(lease) >= EXPIRY).cloned().collect();
-        self.0 = leases.values().map(|lease| (lease.name.clone(), (lease.version.clone(), since(lease)))).collect();
+        let expired = leases.values().filter(|lease| age(lease) >= EXPIRY).cloned().collect();
+        self.leases = leases.values().map(|lease| (lease.name.clone(), (lease.version.clone(), age(lease)))).collect();
         expired
     }
 }
@@ -124,18 +153,27 @@ impl Ages {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_lease_expires_only_when_it_stops_changing() {
-        let leases = |renewed: u64| -> Items<Seen> {
-            let seen = |name: &str, version: u64| {
-                (name.into(), Seen { name: name.into(), version: version.to_string(), address: None })
-            };
-            [seen("dead", 1), seen("live", renewed)].into()
+    /// The first of these looks, in seconds, at which a Lease that never changes has expired.
+    fn expiry(looks: &[u64]) -> Option<u64> {
+        let seen = |name: &str, version: u64| {
+            (name.into(), Seen { name: name.into(), version: version.to_string(), address: None })
         };
         let (mut ages, start) = (Ages::default(), Instant::now());
-        let mut expired = |second| ages.expired(&leases(second), start + Duration::from_secs(second));
-        assert_eq!(expired(0), []);
-        assert_eq!(expired(14), []);
-        assert_eq!(expired(16), [leases(0)["dead"].clone()]);
+        looks.iter().copied().find(|&second| {
+            let expired =
+                ages.expired(&[seen("dead", 0), seen("live", second)].into(), start + Duration::from_secs(second));
+            assert!(expired.iter().all(|lease| lease.name == "dead"));
+            !expired.is_empty()
+        })
+    }
+
+    #[test]
+    fn a_lease_expires_only_when_it_stops_changing() {
+        assert_eq!(expiry(&[0, 3, 6, 9, 12, 14, 16, 18]), Some(16));
+    }
+
+    #[test]
+    fn an_outage_of_the_api_expires_nobody() {
+        assert_eq!(expiry(&[0, 3, 600, 603]), None);
     }
 }

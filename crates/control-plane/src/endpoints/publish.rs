@@ -34,9 +34,9 @@ pub(super) fn start(
     supervisor: &Supervisor,
     client: Client,
     live: watch::Receiver<Addresses>,
-) -> watch::Receiver<Addresses> {
+    published: watch::Sender<Addresses>,
+) {
     let only = || watcher::Config::default().fields("metadata.name=kubernetes");
-    let (published, seen) = watch::channel(Addresses::new());
     let publisher = Publisher {
         endpoints: View::start(supervisor, Api::default_namespaced(client.clone()), only(), in_endpoints),
         slice: View::start(supervisor, Api::default_namespaced(client.clone()), only(), coracle_watch::slice_addresses),
@@ -46,7 +46,6 @@ pub(super) fn start(
         published,
     };
     supervisor.task("publishing the API's endpoints", move || publisher.clone().run());
-    seen
 }
 
 impl Publisher {

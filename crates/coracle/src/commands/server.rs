@@ -4,9 +4,11 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::Result;
+use coracle_agent::LocalServer;
 use coracle_components::Program;
 use coracle_config::{ServerFlags, ServerSettings};
 use coracle_server::Server;
+use sd_notify::NotifyState;
 
 use crate::node::{self, Host, Node};
 
@@ -14,11 +16,10 @@ use crate::node::{self, Host, Node};
 pub async fn run(flags: ServerFlags) -> Result<ExitCode> {
     let began = Instant::now();
     let settings = checked_settings(&flags).await?;
-    let programs = if settings.disabled.agent {
-        [Program::CONTROL_PLANE, &[Program::Kubectl]].concat()
-    } else {
-        Program::SERVER.to_vec()
-    };
+    let mut programs = coracle_server::programs(&settings);
+    if !settings.disabled.agent {
+        programs.extend(Program::NODE);
+    }
     let node = Node {
         role: "server",
         layout: &settings.layout,
@@ -28,10 +29,15 @@ pub async fn run(flags: ServerFlags) -> Result<ExitCode> {
     };
     node.run(async |components, supervisor| {
         let mut server = Server::start(&settings, components, supervisor).await?;
+        if settings.disabled.apiserver {
+            // Whoever starts the servers one after another must go on to one that has an API.
+            let _ = sd_notify::notify(&[NotifyState::Ready]);
+        }
+        let local = LocalServer { api: server.local_api, advertised: server.advertised };
         let local_agent = server.local_agent.take();
         let agent = async {
             let Some(agent) = &local_agent else { return Ok(()) };
-            coracle_agent::start(agent, components, supervisor).await
+            coracle_agent::start(agent, Some(local), components, supervisor).await
         };
         tokio::try_join!(server.finish(), agent)?;
         tracing::info!(
@@ -49,7 +55,10 @@ pub async fn run(flags: ServerFlags) -> Result<ExitCode> {
 async fn checked_settings(flags: &ServerFlags) -> Result<ServerSettings> {
     let resolved = flags.resolve();
     let host = Host::survey(&resolved).await?;
-    let (settings, mut problems) = ServerSettings::best_effort(&resolved, &host.facts);
+    let (mut settings, mut problems) = ServerSettings::best_effort(&resolved, &host.facts);
+    for warning in coracle_server::follow_etcd_data(&mut settings) {
+        eprintln!("warning: {warning}");
+    }
     coracle_server::check_server(&settings, &host.topology, &mut problems);
     if !settings.disabled.agent {
         coracle_agent::check_node(&settings.node, &mut problems);

@@ -160,6 +160,10 @@ impl Bootstrap {
         }
     }
 
+    pub fn encrypts_secrets(&self) -> bool {
+        self.get(ENCRYPTION).is_some()
+    }
+
     pub fn authority_bundle(&self, ca: Ca) -> Option<&[u8]> {
         self.get(ca.bootstrap_name())
     }

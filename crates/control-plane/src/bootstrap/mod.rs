@@ -3,22 +3,22 @@
 //! New keys are made in memory and reach the disk only after the datastore has accepted them, so of
 //! two first servers that race, the loser has nothing to undo.
 
+mod rotation;
+mod shelf;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
-use coracle_etcd_api::kv_client::KvClient;
-use coracle_etcd_api::{
-    Compare, DeleteRangeRequest, KeyValue, PutRequest, RangeRequest, RequestOp, TxnRequest, compare, request_op,
-};
 use coracle_host::fs;
-use coracle_pki::bootstrap::{Bootstrap, KEY_PREFIX, storage_key};
+use coracle_pki::bootstrap::{Bootstrap, storage_key};
 use coracle_pki::server::{Ca, Files};
 use coracle_pki::{Chain, Passwd, Token, clock, encryption};
 use coracle_supervise::{Backoff, Supervisor};
+pub use rotation::Keyring;
 use tokio::time::Instant;
-use tonic::transport::Channel;
 
 use crate::Datastore;
+use shelf::Shelf;
 
 /// k3s stores an empty value while it makes the keys. After this long its maker is taken to be dead.
 const LOCK_PATIENCE: Duration = Duration::from_secs(25);
@@ -29,11 +29,24 @@ pub enum BootstrapError {
     Pki(#[from] coracle_pki::Error),
 
     #[error(
-        "the datastore holds a cluster that was made with another token; give that cluster's token with --token \
+        "the datastore holds a cluster that was made with another token, or its token was rotated; give that cluster's token with --token \
          (its servers keep it in {}), or use an empty datastore",
         token_file.display()
     )]
     OtherToken { token_file: PathBuf },
+
+    #[error(
+        "the cluster's token was rotated, and --token is not the new one; give the token in {} with --token \
+         (or in its file or variable), or start without it",
+        token_file.display()
+    )]
+    Rotated { token_file: PathBuf },
+
+    #[error(
+        "--secrets-encryption is true here, but this cluster was made without it, and its other servers could not \
+         read what this one wrote; leave it out"
+    )]
+    Unencrypted,
 }
 
 #[derive(Clone)]
@@ -44,17 +57,31 @@ pub struct Bootstrapper {
     /// From `--agent-token`.
     pub agent_password: Option<String>,
     pub encrypt: Option<encryption::Provider>,
+    /// `--server` says that another server makes the cluster.
+    pub joins: bool,
     pub supervisor: Supervisor,
 }
 
 impl Bootstrapper {
+    /// Managed etcd needs its authorities before it can be asked for them. They come from the disk, from a peer,
+    /// or on a first server from nowhere.
+    pub async fn prepare(&self, from_peer: Option<&Bootstrap>) -> Result<(), BootstrapError> {
+        let mut data = Bootstrap::read(&self.files)?;
+        if let Some(theirs) = from_peer {
+            data.adopt(theirs, &self.files)?;
+        }
+        Ok(self.complete(data, None).await?.write(&self.files)?)
+    }
+
     /// Afterwards the disk and the datastore both hold all of the bootstrap data.
     pub async fn settle(&self, datastore: &Datastore) -> Result<Passwd, BootstrapError> {
-        let shelf = Shelf { kv: KvClient::new(datastore.channel()), supervisor: self.supervisor.clone() };
+        let shelf = Shelf::new(datastore, &self.supervisor);
         let other_token = || BootstrapError::OtherToken { token_file: self.files.token() };
         let (began, mut backoff) = (Instant::now(), Backoff::REMOTE);
         loop {
-            let entries = shelf.list().await;
+            self.catch_up_with_rotation(&shelf).await?;
+            let listing = shelf.list().await;
+            let entries = &listing.kvs;
             let mut data = Bootstrap::read(&self.files)?;
             let known = self.known_password(&data);
             let password = known.clone().unwrap_or_else(coracle_pki::random_hex::<16>);
@@ -68,9 +95,18 @@ impl Bootstrapper {
                     backoff.sleep().await;
                     continue;
                 }
+                None if self.joins && data.lacks_an_authority() => {
+                    let wait = self.supervisor.board().wait("the first server to make the cluster");
+                    wait.because("the datastore is empty; leave out --server if this is the first");
+                    shelf.changed(&listing).await;
+                    continue;
+                }
                 _ => None,
             };
             if let Some(stored) = &stored {
+                if datastore.is_shared() && self.encrypt.is_some() && !stored.encrypts_secrets() {
+                    return Err(BootstrapError::Unencrypted);
+                }
                 data.adopt(stored, &self.files)?;
             }
             let passwd = self.passwd(&data, password, datastore.is_shared());
@@ -79,7 +115,7 @@ impl Bootstrapper {
                 fs::write_atomic(&self.files.passwd(), passwd.to_csv(), 0o600).map_err(coracle_pki::Error::from)?;
             }
             data.set_passwd(&passwd);
-            let data = self.complete(data).await?;
+            let data = self.complete(data, self.encrypt).await?;
             if stored.as_ref() != Some(&data) {
                 let revision = entry.map_or(0, |entry| entry.mod_revision);
                 if !shelf.put(&key, revision, data.seal(&passwd.server)?).await {
@@ -91,6 +127,15 @@ impl Bootstrapper {
             }
             data.write(&self.files)?;
             return Ok(passwd);
+        }
+    }
+
+    async fn catch_up_with_rotation(&self, shelf: &Shelf) -> Result<(), BootstrapError> {
+        let Some(current) = rotation::finish(shelf, &self.files).await? else { return Ok(()) };
+        rotation::write_passwords(&self.files, &current)?;
+        match &self.server_password {
+            Some(given) if *given != current.server => Err(BootstrapError::Rotated { token_file: self.files.token() }),
+            _ => Ok(()),
         }
     }
 
@@ -108,9 +153,13 @@ impl Bootstrapper {
         Passwd { agent: self.agent_password.clone().or(kept).unwrap_or_else(|| server.clone()), server }
     }
 
-    async fn complete(&self, mut data: Bootstrap) -> Result<Bootstrap, coracle_pki::Error> {
+    async fn complete(
+        &self,
+        mut data: Bootstrap,
+        encrypt: Option<encryption::Provider>,
+    ) -> Result<Bootstrap, coracle_pki::Error> {
         self.wait_for_a_true_clock(&data).await;
-        let (files, encrypt) = (self.files.clone(), self.encrypt);
+        let files = self.files.clone();
         // An RSA key takes a noticeable time to find.
         let work = tokio::task::spawn_blocking(move || data.complete(&files, encrypt, clock::now()).map(|()| data));
         work.await.map_err(std::io::Error::other)?
@@ -139,54 +188,4 @@ impl Bootstrapper {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }
-}
-
-/// The keys under `/bootstrap/`. Requests take the shapes that Kubernetes uses, since the endpoint may be kine.
-struct Shelf {
-    kv: KvClient<Channel>,
-    supervisor: Supervisor,
-}
-
-impl Shelf {
-    async fn list(&self) -> Vec<KeyValue> {
-        let request = RangeRequest { key: KEY_PREFIX.into(), range_end: "/bootstrap0".into(), ..Default::default() };
-        let attempt = || async { self.kv.clone().range(request.clone()).await.map_err(describe) };
-        self.supervisor.retry("the datastore", Backoff::REMOTE, attempt).await.into_inner().kvs
-    }
-
-    /// False if the key is no longer at `revision`.
-    async fn put(&self, key: &str, revision: i64, value: Vec<u8>) -> bool {
-        let put = PutRequest { key: key.to_owned().into(), value: value.into(), ..Default::default() };
-        self.if_unchanged(key, revision, request_op::Request::RequestPut(put)).await
-    }
-
-    /// First servers with different tokens write different keys, and both succeed. The later one withdraws.
-    async fn keep_if_first(&self, key: &str) -> bool {
-        let entries = self.list().await;
-        let first = entries.iter().min_by_key(|entry| entry.create_revision);
-        let Some(late) = entries.iter().find(|entry| entry.key == key && Some(*entry) != first) else { return true };
-        let delete = DeleteRangeRequest { key: late.key.clone(), ..Default::default() };
-        self.if_unchanged(key, late.mod_revision, request_op::Request::RequestDeleteRange(delete)).await;
-        false
-    }
-
-    async fn if_unchanged(&self, key: &str, revision: i64, change: request_op::Request) -> bool {
-        let read = request_op::Request::RequestRange(RangeRequest { key: key.to_owned().into(), ..Default::default() });
-        let request = TxnRequest {
-            compare: vec![Compare {
-                key: key.to_owned().into(),
-                target: compare::CompareTarget::Mod.into(),
-                target_union: Some(compare::TargetUnion::ModRevision(revision)),
-                ..Default::default()
-            }],
-            success: vec![RequestOp { request: Some(change) }],
-            failure: (revision != 0).then_some(RequestOp { request: Some(read) }).into_iter().collect(),
-        };
-        let attempt = || async { self.kv.clone().txn(request.clone()).await.map_err(describe) };
-        self.supervisor.retry("the datastore", Backoff::REMOTE, attempt).await.into_inner().succeeded
-    }
-}
-
-fn describe(status: tonic::Status) -> String {
-    std::error::Error::source(&status).map_or_else(|| status.message().to_owned(), coracle_watch::describe_chain)
 }
