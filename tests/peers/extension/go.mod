@@ -1,0 +1,3 @@
+module coracle.test/extension
+
+go 1.23
