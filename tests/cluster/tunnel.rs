@@ -167,8 +167,8 @@ fn another_node_takes_neither_its_tunnel_nor_its_address(cluster: &Sandbox, agen
         )
     };
     assert_mentions(&server.sh(&ask(&format!("{TLS}/client-admin"))), &["HTTP/1.1 403"]);
-    let posing = server.spawn(&["sh", "-c", &ask("/var/lib/coracle/agent/client-kubelet")]);
-    posing.await_output("HTTP/1.1 101");
+    let _posing = server.spawn(&["sh", "-c", &ask("/var/lib/coracle/agent/client-kubelet")]);
+    server.await_word("Node server-1 opened its tunnel");
     cluster.exec("web", "true");
 
     let other = server.spawn(&[&peer(cluster, "remotedialer"), "agents", TLS, "127.0.0.1:6443", "1"]);

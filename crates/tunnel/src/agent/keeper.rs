@@ -8,6 +8,7 @@ use std::time::Duration;
 use coracle_supervise::{Backoff, Board};
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -32,6 +33,10 @@ const STEADY: Duration = Duration::from_secs(5);
 const QUIET_OUTAGE: Duration = Duration::from_secs(20);
 /// What waits in the kernel cannot be overtaken by a ping or by another stream.
 const MOST_UNSENT_BYTES: u32 = 128 << 10;
+/// rustls alone would take a system call for every 4 KiB.
+const READ_BYTES: usize = 64 << 10;
+
+type Connection = TlsStream<BufReader<TcpStream>>;
 
 pub struct Keeper {
     pub server: SocketAddr,
@@ -77,12 +82,13 @@ impl Keeper {
         }
     }
 
-    async fn dial(&self) -> io::Result<Link<TlsStream<TcpStream>>> {
+    async fn dial(&self) -> io::Result<Link<Connection>> {
         let late = |what| io::Error::new(io::ErrorKind::TimedOut, what);
         let tcp = timeout(CONNECT_TIMEOUT, TcpStream::connect(self.server)).await;
         let tcp = tcp.map_err(|_| late("no answer; check that the port is open"))??;
         tcp.set_nodelay(true)?;
         SockRef::from(&tcp).set_tcp_notsent_lowat(MOST_UNSENT_BYTES)?;
+        let tcp = BufReader::with_capacity(READ_BYTES, tcp);
         let handshakes = async {
             let tls = self.tls.connect(ServerName::try_from(SERVER_NAME).map_err(io::Error::other)?, tcp).await?;
             session::connect(tls, format!("wss://{}{CONNECT_PATH}", self.server)).await
@@ -90,7 +96,7 @@ impl Keeper {
         timeout(HANDSHAKE_TIMEOUT, handshakes).await.map_err(|_| late("the server did not finish the handshake"))?
     }
 
-    async fn carry(&self, link: Link<TlsStream<TcpStream>>) -> Ended {
+    async fn carry(&self, link: Link<Connection>) -> Ended {
         link.answer(|target, stream| {
             let (answerer, server) = (self.answerer.clone(), self.server);
             let work = async move { answerer.answer(server, &target, stream).await };

@@ -11,7 +11,7 @@ use coracle_supervise::{Supervisor, Tier};
 use coracle_watch::{Items, Node, View, watch_pods};
 use futures::future::BoxFuture;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::{Dial, Direct, Stream, TunnelServer};
 use route::{Map, NoRoute, NodeIndex, PodIndex, Route};
@@ -51,7 +51,9 @@ impl NodeDialer {
 
     async fn find(&self, host: &str, port: u16) -> Result<Route, NoRoute> {
         let deadline = Instant::now() + PATIENCE;
+        let mut changes = self.nodes.clone();
         loop {
+            changes.mark_unchanged();
             let arrival = self.tunnels.next_arrival();
             let (nodes, pods) = (latest(&self.nodes, deadline).await, latest(&self.pods, deadline).await);
             let map = Map { mode: self.mode, own_node: self.own_node.as_deref(), nodes: &nodes, pods: &pods };
@@ -59,7 +61,11 @@ impl NodeDialer {
             if found.is_ok() || Instant::now() >= deadline {
                 return found;
             }
-            let _ = timeout_at(deadline, arrival).await;
+            tokio::select! {
+                () = arrival => {}
+                Ok(()) = changes.changed() => {}
+                () = sleep_until(deadline) => {}
+            }
         }
     }
 }

@@ -17,7 +17,7 @@ pub enum Route {
     Tunnel { node: String, target: SocketAddr },
 }
 
-/// Both may pass by themselves, when a node connects.
+/// Both may pass by themselves, when a node connects or is deleted.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoRoute {
     #[error(
