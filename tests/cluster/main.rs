@@ -10,5 +10,7 @@ mod join_routes;
 mod lifecycle;
 mod sandbox;
 mod server_options;
+mod servers;
 mod tokens;
+mod tunnel;
 mod workloads;

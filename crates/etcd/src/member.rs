@@ -111,7 +111,11 @@ impl LocalMember {
 /// A learner asks for its own promotion: etcd only checks that it has caught up, and a vote for one that
 /// has died since would cost a small cluster its quorum.
 async fn have_a_vote(config: &Config, local: &Cluster) -> Result<u64, String> {
-    let status = local.status().await?;
+    // etcd serves no client until it has had a leader.
+    let status = local.status().await.map_err(|cause| match config.home.known().others.join(", ") {
+        others if others.is_empty() => cause,
+        others => format!("it needs more than half of its members up and in reach; the others are {others} ({cause})"),
+    })?;
     let id = status.header.unwrap_or_default().member_id;
     if status.is_learner {
         let voters = Cluster::at(&access(&config.files, config.home.known().others));
