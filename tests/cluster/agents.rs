@@ -166,11 +166,13 @@ fn returns_after_its_certificates_expired(cluster: &Sandbox, server: &Host, agen
         ("client-k3s-controller", "client"),
     ] {
         let path = format!("/var/lib/coracle/agent/{leaf}.crt");
-        server.write("/run/leaf", agent.read(&path));
+        let request =
+            format!("openssl x509 -in {path} -x509toreq -key {} -copy_extensions copy", path.replace(".crt", ".key"));
+        server.write("/run/request", agent.sh(&request));
         agent.write(
             &path,
             server.sh(&format!(
-                "cd /var/lib/coracle/server/tls; openssl x509 -in /run/leaf -CA {ca}-ca.crt -CAkey {ca}-ca.key -days 0"
+                "cd /var/lib/coracle/server/tls; openssl x509 -req -in /run/request -copy_extensions copy -CA {ca}-ca.crt -CAkey {ca}-ca.key -days 0"
             )),
         );
     }

@@ -53,6 +53,7 @@ fn pods_and_data_outlive_every_kind_of_stop() {
     assert_eq!(host.await_page(&url), cluster.pod_of("web") + "\n");
 
     killall_leaves_only_data(&host);
+    a_start_that_would_do_harm_is_refused(&host);
     host.start();
     host.await_page(&url);
 }
@@ -91,6 +92,16 @@ fn each_killed_child_comes_back_alone(host: &Host) {
         assert_eq!(pids(), before, "after killing {name}");
         assert_eq!(host.process(name)["lastExit"], "was killed by signal 9");
     }
+}
+
+fn a_start_that_would_do_harm_is_refused(host: &Host) {
+    let refusal =
+        |flags: &str| host.try_sh(&format!("timeout 100 coracle server --data-dir '{DATA_DIR}' {flags}")).unwrap_err();
+    assert_mentions(&refusal("--service-cidr 10.50.0.0/16"), &["was made with 10.43.0.0/16"]);
+    host.sh(&format!("cd '{DATA_DIR}/server'; mv db unmounted"));
+    assert_mentions(&refusal(""), &["its datastore is empty"]);
+    // A damaged token file is no obstacle.
+    host.sh(&format!("cd '{DATA_DIR}/server'; rm -r db; mv unmounted db; echo junk >token"));
 }
 
 fn killall_leaves_only_data(host: &Host) {

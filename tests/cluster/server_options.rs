@@ -13,7 +13,7 @@ fn all_mistakes_are_reported_together_and_nothing_is_written() {
     host.write("/etc/coracle/config.yaml", "node-nmae: x\ncluster-dns: 10.50.0.10\n");
     let refusal = host.try_sh(
         "coracle server --cluster-cidr 10.43.0.0/17 --docker --node-ip 192.0.2.200 --token K10cut \
-           --write-kubeconfig-group nobody-at-all --kube-apiserver-arg tls-sni-cert-key=a,b --kube-apiserver-arg secure-port=1",
+           --write-kubeconfig /etc/hostname/x --write-kubeconfig-group nobody-at-all --kube-apiserver-arg tls-sni-cert-key=a,b --kube-apiserver-arg secure-port=1",
     );
     let refusal = refusal.unwrap_err();
     let said = refusal.split_once("):\n").unwrap().1;
@@ -21,7 +21,7 @@ fn all_mistakes_are_reported_together_and_nothing_is_written() {
         said,
         &["node-name", "overlap", "10.50.0.10", "--docker", "192.0.2.200", "K10", "nobody-at-all", "tls-sni-cert-key"],
     );
-    assert_mentions(said, &["secure-port", "port 6443", "busybox (process"]);
+    assert_mentions(said, &["--write-kubeconfig another place", "secure-port", "port 6443", "busybox (process"]);
     assert_eq!(host.sh("ls -d /var/lib/coracle /etc/rancher /run/coracle /etc/coracle/k* 2>/dev/null || true"), "");
 }
 
@@ -158,6 +158,12 @@ fn an_external_etcd_holds_the_cluster_and_its_keys() {
     assert_eq!(host.status()["processes"].as_array().unwrap().len(), 1);
     sandbox.kubectl(&["create", "configmap", "kept"]);
     let kubeconfig = sandbox.kubeconfig();
+
+    let apiserver = host.process("kube-apiserver")["pid"].clone();
+    host.sh(&format!("kill -STOP {apiserver}"));
+    eventually("status to notice", PATIENCE, || holds(&host.status()["waiting"].to_string(), "it does not answer"));
+    host.sh(&format!("kill -CONT {apiserver}"));
+    host.await_ready();
 
     host.stop();
     host.sh("rm -r /var/lib/coracle");

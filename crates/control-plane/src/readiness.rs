@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use coracle_supervise::{Backoff, Child, Supervisor, Tier};
+use coracle_supervise::{Backoff, Board, Child, Supervisor, Tier};
 use coracle_watch::{Https, describe_chain};
 use http_body_util::{BodyExt, Limited};
 use rustls::ClientConfig;
@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 const PROBE: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(50));
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+const RECHECK: Duration = Duration::from_secs(10);
 /// A start that takes longer than this is stuck, and gains nothing from eager probes.
 const EAGER: Duration = Duration::from_secs(30);
 
@@ -24,21 +25,22 @@ pub fn follow_readiness(
 ) -> watch::Receiver<bool> {
     let (ready, seen) = watch::channel(false);
     let (board, mut pid) = (supervisor.board().clone(), child.pid());
-    let (client, url) = (coracle_watch::https(tls), format!("https://{address}/readyz"));
+    let url = format!("https://{address}/readyz");
     supervisor.background(Tier::Api, async move {
         loop {
+            let client = coracle_watch::https(tls.clone());
             let (wait, began, mut backoff) = (board.wait("kube-apiserver"), tokio::time::Instant::now(), PROBE);
             loop {
                 pid.mark_unchanged();
-                let outcome = tokio::time::timeout(PROBE_TIMEOUT, probe(&client, &url)).await;
-                let Err(cause) = outcome.unwrap_or_else(|_| Err("it does not answer".to_owned())) else { break };
+                let Err(cause) = probe(&client, &url).await else { break };
                 wait.because(cause);
                 tokio::time::sleep(backoff.next_delay() * if began.elapsed() < EAGER { 1 } else { 10 }).await;
             }
-            drop(wait);
+            drop((wait, client));
             ready.send_replace(true);
-            if pid.changed().await.is_err() {
-                return;
+            tokio::select! {
+                changed = pid.changed() => if changed.is_err() { return },
+                () = report_lapses(&board, &tls, &url) => {}
             }
             ready.send_replace(false);
         }
@@ -56,10 +58,8 @@ pub fn follow_remote_readiness(
     let (ready, seen) = watch::channel(false);
     let (waiter, client, url) = (supervisor.clone(), coracle_watch::https(tls), format!("https://{address}/readyz"));
     supervisor.background(Tier::Api, async move {
-        let attempt = || async {
-            let outcome = tokio::time::timeout(PROBE_TIMEOUT, probe(&client, &url)).await;
-            outcome.ok().and_then(Result::ok).ok_or("none is ready; join one that runs kube-apiserver")
-        };
+        let attempt =
+            || async { probe(&client, &url).await.map_err(|_| "none is ready; join one that runs kube-apiserver") };
         waiter.retry("a server with an API", PACE, attempt).await;
         ready.send_replace(true);
         ready.closed().await;
@@ -67,7 +67,24 @@ pub fn follow_remote_readiness(
     seen
 }
 
+/// A kube-apiserver that runs may still hang, or lose its datastore. Requests go on to it, but `status` must say so.
+async fn report_lapses(board: &Board, tls: &ClientConfig, url: &str) {
+    let mut wait = None;
+    loop {
+        tokio::time::sleep(if wait.is_some() { RECHECK / 10 } else { RECHECK }).await;
+        // A new connection, since a kept one would outlast its certificate.
+        match probe(&coracle_watch::https(tls.clone()), url).await {
+            Ok(()) => wait = None,
+            Err(cause) => _ = wait.get_or_insert_with(|| board.wait("kube-apiserver")).because(cause),
+        }
+    }
+}
+
 async fn probe(client: &Https, url: &str) -> Result<(), String> {
+    tokio::time::timeout(PROBE_TIMEOUT, ask(client, url)).await.unwrap_or_else(|_| Err("it does not answer".to_owned()))
+}
+
+async fn ask(client: &Https, url: &str) -> Result<(), String> {
     let uri = url.parse().map_err(|error| describe_chain(&error))?;
     let response = client.get(uri).await.map_err(|error| match error.is_connect() {
         true => format!("it does not listen yet ({})", describe_chain(&error)),

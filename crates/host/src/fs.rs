@@ -22,6 +22,14 @@ pub fn read_optional(path: &Path) -> io::Result<Option<Vec<u8>>> {
     }
 }
 
+/// Whether this process could write a file there. Changes nothing.
+pub fn check_writable(path: &Path) -> io::Result<()> {
+    let allows = |path: &Path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK);
+    let nearest = parent(path).ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
+    let verdict = if nearest.is_dir() { allows(nearest) } else { Err(rustix::io::Errno::NOTDIR) };
+    verdict.map_err(|error| context("write", path, error.into()))
+}
+
 /// Removes a file or link; one that is already gone is fine.
 pub fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {

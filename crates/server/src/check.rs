@@ -7,7 +7,7 @@ use coracle_control_plane::Plan;
 use coracle_gateway::Policy;
 use coracle_host::net::Topology;
 
-use crate::{admin, etcd, front, storage};
+use crate::{admin, etcd, front, ranges, storage};
 
 /// Changes nothing.
 pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &mut Problems) {
@@ -31,6 +31,10 @@ pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &m
         .into_iter()
         .for_each(|refusal| problems.push(refusal));
     etcd::check(settings, problems);
+    ranges::check(settings, problems);
+    if let Err(error) = coracle_host::fs::check_writable(&settings.kubeconfig.path) {
+        problems.push(format!("{error}; give --write-kubeconfig another place"));
+    }
     let failures = [
         storage::password("--token", &settings.join.token).err(),
         storage::password("--agent-token", &settings.agent_token).err(),

@@ -8,6 +8,7 @@ mod egress;
 mod etcd;
 mod for_servers;
 mod front;
+mod ranges;
 mod storage;
 
 use std::net::{IpAddr, SocketAddr};
@@ -93,6 +94,7 @@ impl Server {
         let passwd = bootstrapper.settle(&datastore).await?;
         let (issuer, certificates) = issue()?;
         issuer.write_tokens(&passwd)?;
+        storage::warn_of_what_the_keys_overrule(settings, &issuer, supervisor.board());
         let agent_token = Secret::new(issuer.token(&passwd.agent).reveal("node"));
         let keyring = Keyring::start(&bootstrapper, &datastore, passwd);
 
@@ -139,6 +141,7 @@ impl Server {
     pub async fn finish(mut self) -> Result<()> {
         self.api.ready.wait_for(|ready| *ready).await?;
         self.announce().await?;
+        ranges::record(&self.settings)?;
         let (supervisor, client, controllers) = (&self.supervisor, &self.api.client, self.start_controllers());
         if self.api.apiserver.is_some() {
             tracing::info!("The API is ready at https://{}", self.advertised);

@@ -6,10 +6,10 @@ use anyhow::{Result, bail};
 use coracle_config::{DatastoreEndpoint, EncryptionProvider, Secret, ServerSettings};
 use coracle_control_plane::{Bootstrapper, Datastore};
 use coracle_etcd_api::client::Access;
-use coracle_pki::server::Files;
+use coracle_pki::server::{Ca, Files, Issuer};
 use coracle_pki::{Pair, Token, encryption};
 use coracle_store::{Endpoint, Store};
-use coracle_supervise::{Backoff, Supervisor, Tier};
+use coracle_supervise::{Backoff, Board, Supervisor, Tier};
 use tokio::net::UnixListener;
 
 pub(crate) fn datastore(settings: &ServerSettings) -> Datastore {
@@ -68,6 +68,30 @@ pub(crate) fn bootstrapper(settings: &ServerSettings, supervisor: &Supervisor) -
         joins: !settings.join.servers.is_empty(),
         supervisor: supervisor.clone(),
     })
+}
+
+/// Two flags matter only while a cluster is made, and must not seem to have changed one that exists.
+pub(crate) fn warn_of_what_the_keys_overrule(settings: &ServerSettings, issuer: &Issuer, board: &Board) {
+    let given = settings.join.token.as_ref().and_then(|token| token.expose().parse::<Token>().ok()?.ca_hash);
+    if given.is_some_and(|hash| hash.vouched(issuer.authority(Ca::Server).bundle()).is_none()) {
+        let file = issuer.files().token();
+        board.warn(
+            "token",
+            format!(
+                "the CA hash in --token is not this cluster's, so no agent can join with it; use {}",
+                file.display()
+            ),
+        );
+    }
+    let keys = std::fs::read_to_string(issuer.files().encryption_config()).unwrap_or_default();
+    if let Some(wanted) =
+        settings.control_plane.secrets_encryption.filter(|wanted| !keys.contains(&format!("\"{wanted}\"")))
+    {
+        board.warn(
+            "encryption",
+            format!("--secrets-encryption-provider is {wanted}, but Secrets keep the cipher that they began with"),
+        );
+    }
 }
 
 pub(crate) fn password(flag: &str, token: &Option<Secret>) -> Result<Option<String>> {

@@ -21,6 +21,7 @@ impl<'a> Upstream<'a> {
         upstream.sh(&format!(
             "new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes'
              $new -subj /CN=upstream -keyout ca.key -out ca.crt
+             openssl ecparam -name prime256v1 -genkey -noout -out sa.key
              $new -subj /O=system:masters/CN=admin -CA ca.crt -CAkey ca.key -keyout admin.key -out admin.crt \
                -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:{address}
              kubectl config set-cluster c --server https://{address}:6443 --certificate-authority ca.crt
@@ -51,7 +52,7 @@ impl<'a> Upstream<'a> {
                --authorization-mode Node,RBAC --enable-bootstrap-token-auth --client-ca-file ca.crt --endpoint-reconciler-type none \
                --tls-cert-file admin.crt --tls-private-key-file admin.key --kubelet-preferred-address-types InternalIP \
                --kubelet-client-certificate admin.crt --kubelet-client-key admin.key --service-account-issuer https://upstream \
-               --service-account-key-file ca.key --service-account-signing-key-file ca.key {arguments}"
+               --service-account-key-file sa.key --service-account-signing-key-file sa.key {arguments}"
         ));
         let ready = self.script(&format!("kubectl --server https://{}:{port} get --raw /readyz", self.host.address()));
         eventually("kube-apiserver", PATIENCE, || self.host.try_sh(&ready));

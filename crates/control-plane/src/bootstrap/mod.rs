@@ -29,8 +29,8 @@ pub enum BootstrapError {
     Pki(#[from] coracle_pki::Error),
 
     #[error(
-        "the datastore holds a cluster that was made with another token, or its token was rotated; give that cluster's token with --token \
-         (its servers keep it in {}), or use an empty datastore",
+        "the datastore holds a cluster that was made with another token, or its token was rotated; give that \
+         cluster's token with --token (servers that have run it keep it in {})",
         token_file.display()
     )]
     OtherToken { token_file: PathBuf },
@@ -41,6 +41,14 @@ pub enum BootstrapError {
         token_file.display()
     )]
     Rotated { token_file: PathBuf },
+
+    #[error(
+        "this server has run a cluster before, but its datastore is empty, and starting would delete every pod; check \
+         that the datastore's disk is mounted and --datastore-endpoint is as before, or restore it. To start an empty \
+         cluster with the same keys, delete {}",
+        token_file.display()
+    )]
+    Vanished { token_file: PathBuf },
 
     #[error(
         "--secrets-encryption is true here, but this cluster was made without it, and its other servers could not \
@@ -83,7 +91,11 @@ impl Bootstrapper {
             let listing = shelf.list().await;
             let entries = &listing.kvs;
             let mut data = Bootstrap::read(&self.files)?;
-            let known = self.known_password(&data);
+            if entries.is_empty() && self.files.token().exists() {
+                return Err(BootstrapError::Vanished { token_file: self.files.token() });
+            }
+            let known =
+                self.known_password(&data, |password| entries.iter().any(|entry| entry.key == storage_key(password)));
             let password = known.clone().unwrap_or_else(coracle_pki::random_hex::<16>);
             let key = storage_key(&password);
             let entry = entries.iter().find(|entry| entry.key == key);
@@ -139,12 +151,14 @@ impl Bootstrapper {
         }
     }
 
-    fn known_password(&self, data: &Bootstrap) -> Option<String> {
+    /// Of the two files that hold it one may be damaged, so one that `opens` the datastore comes first.
+    fn known_password(&self, data: &Bootstrap, opens: impl Fn(&str) -> bool) -> Option<String> {
         let from_token_file = || {
             let token: Token = std::fs::read_to_string(self.files.token()).ok()?.parse().ok()?;
             token.password().map(str::to_owned)
         };
-        self.server_password.clone().or_else(from_token_file).or_else(|| Some(data.passwd()?.server))
+        let on_disk = [from_token_file(), data.passwd().map(|passwd| passwd.server)].into_iter().flatten();
+        self.server_password.clone().or_else(|| on_disk.min_by_key(|password| !opens(password)))
     }
 
     /// Among several servers, one that lacks `--agent-token` must not lock out the agents of the others.

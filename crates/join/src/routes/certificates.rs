@@ -6,10 +6,9 @@ use std::net::IpAddr;
 use coracle_config::NodeName;
 use coracle_pki::{Key, PublicKey};
 use http::{Method, StatusCode, request};
-use hyper::body::Incoming;
 use ipnet::IpNet;
 
-use super::{JoinRoutes, Refusal, auth, read};
+use super::{JoinRoutes, Refusal, auth};
 use crate::{ADDRESS_HEADER, NAME_HEADER, NodeIdentity, NodeLeaf, PASSWORD_HEADER};
 
 const MOST_ADDRESSES: usize = 32;
@@ -29,10 +28,10 @@ impl JoinRoutes {
         &self,
         leaf: NodeLeaf,
         head: &request::Parts,
-        body: Incoming,
+        body: bytes::Bytes,
     ) -> Result<String, Refusal> {
         let request = match head.method {
-            Method::POST => read(body).await?,
+            Method::POST => body,
             Method::GET => bytes::Bytes::new(),
             _ => return Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes POST or GET")),
         };

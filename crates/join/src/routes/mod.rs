@@ -92,6 +92,8 @@ impl Routes for JoinRoutes {
 impl JoinRoutes {
     async fn route(&self, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
         let (head, body) = request.into_parts();
+        // Before any refusal: some clients lose a reply that comes while they are still sending.
+        let body = read(body).await?;
         if servers::claims(head.uri.path()) {
             return self.for_servers(&head, body).await;
         }

@@ -3,11 +3,10 @@
 use coracle_gateway::{Body, Caller, body};
 use futures::future::BoxFuture;
 use http::{Method, Response, request};
-use hyper::body::Incoming;
 use serde::{Deserialize, Serialize};
 
 use super::auth::Audience;
-use super::{JoinRoutes, Refusal, json, only_reads, read, reply};
+use super::{JoinRoutes, Refusal, json, only_reads, reply};
 
 const BOOTSTRAP: &str = "/v1-k3s/server-bootstrap";
 const TOKEN: &str = "/v1-k3s/token";
@@ -53,7 +52,7 @@ impl JoinRoutes {
     pub(super) async fn for_servers(
         &self,
         head: &request::Parts,
-        content: Incoming,
+        content: bytes::Bytes,
     ) -> Result<Response<Body>, Refusal> {
         let path = head.uri.path();
         let is_local =
@@ -65,7 +64,7 @@ impl JoinRoutes {
             if head.method != Method::PUT {
                 return Err(Refusal::new(http::StatusCode::METHOD_NOT_ALLOWED, "this route takes PUT"));
             }
-            self.servers.rotate_token(new_password(&read(content).await?)?).await.map_err(Refusal::unavailable)?;
+            self.servers.rotate_token(new_password(&content)?).await.map_err(Refusal::unavailable)?;
             return Ok(Response::new(body::empty()));
         }
         only_reads(head)?;
