@@ -269,8 +269,8 @@ fn first_servers_on_an_external_etcd_make_one_cluster() {
     let dissent = |setting: &str| refusal(second, &format!("{arguments} {setting}"));
     assert_mentions(&dissent("--secrets-encryption"), &["--secrets-encryption is true here"]);
     assert_mentions(
-        &dissent("--advertise-port 7443 --cluster-cidr 10.52.0.0/16"),
-        &["server-1", "--advertise-port is 7443 here and 6443 there", "--cluster-cidr is 10.52.0.0/16 here"],
+        &dissent("--advertise-port 7443 --cluster-domain other.test"),
+        &["server-1", "--advertise-port is 7443 here and 6443 there", "--cluster-domain is other.test here"],
     );
 
     // The first server dies in a rotation, when it has written nothing but the note.

@@ -64,6 +64,7 @@ fn lose<'a>(cluster: &'a Sandbox, name: &str, fault: fn(&Host<'a>)) {
         let call = "kubectl --kubeconfig /var/lib/coracle/agent/kubelet.kubeconfig --request-timeout 2s get --raw /api/v1/nodes/$(hostname)";
         eventually("an agent's API call", within(15), || agent.try_sh(call));
     }
+    kubelets_hear_and_answer(&survivors[0], name, within(15));
     let calls = began.elapsed();
     exec_works_through(&survivors.iter().collect::<Vec<_>>(), within(15));
     let execs = began.elapsed();
@@ -91,6 +92,27 @@ fn lose<'a>(cluster: &'a Sandbox, name: &str, fault: fn(&Host<'a>)) {
         holds(&survivors[0].try_run(&["kubectl", "get", "node", name])?, "NotReady")
     });
     assert_eq!(ready_since(), before);
+}
+
+/// A new connection finds a live server at once. The kubelets' old ones, with their watches, are the harder case.
+fn kubelets_hear_and_answer(server: &Host, round: &str, limit: Duration) {
+    let began = Instant::now();
+    let kubectl = |what: &str, words: &str| {
+        eventually(what, limit.saturating_sub(began.elapsed()), || {
+            server.try_sh(&format!("kubectl --request-timeout 3s {words}"))
+        })
+    };
+    for agent in AGENTS {
+        let spec = format!(r#"{{"spec":{{"nodeName":"{agent}"}}}}"#);
+        let run =
+            format!("run {round}-{agent} -l round={round} --image none --image-pull-policy Never --overrides '{spec}'");
+        kubectl("a write", &format!("{run} || kubectl get pod {round}-{agent}"));
+    }
+    kubectl(
+        "the kubelets' reports",
+        &format!("wait pods -l round={round} --for 'jsonpath={{.status.startTime}}' --timeout 2s"),
+    );
+    server.sh(&format!("kubectl delete pods -l round={round} --force --wait=false"));
 }
 
 fn exec_works_through(servers: &[&Host], limit: Duration) {
