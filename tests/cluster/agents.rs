@@ -47,6 +47,15 @@ fn each_reason_for_a_failed_join_has_its_own_message() {
         host.write("/run/clock", skew);
         assert_mentions(&complaint(&host, &variables, &server_url, &token, verdict), &["clock", "NTP"]);
     }
+    // Without a hash, the CA that the node already has is the only one.
+    host.write("/var/lib/other/agent/server-ca.crt", server.read("/var/lib/coracle/server/tls/client-ca.crt"));
+    complaint(
+        &host,
+        &["CORACLE_DATA_DIR=/var/lib/other"],
+        &server_url,
+        "bare-password",
+        "not from a CA that this node trusts",
+    );
     let timed_out = host
         .try_sh(&format!("coracle agent --server {closed},{closed}1,ftp://x --token abc --join-timeout 1s"))
         .unwrap_err();

@@ -85,6 +85,7 @@ fn etcd_members_join_leave_with_their_node_and_return() {
     a_wiped_server_is_told_what_to_run(first, third, "kubectl delete node server-3");
     await_node(first, third);
     a_wiped_server_is_told_what_to_run(first, second, "member remove");
+    a_second_machine_cannot_join_under_a_nodes_name(second, third);
     a_deletion_that_nobody_saw_still_counts(first, second, third);
 
     make_leader(first, third);
@@ -135,6 +136,19 @@ fn a_wiped_server_is_told_what_to_run(first: &Host, wiped: &Host, expected: &str
     };
     eventually("the new member", PATIENCE, || members(wiped));
     await_voters(first, &["server-1", "server-2", "server-3"]);
+}
+
+fn a_second_machine_cannot_join_under_a_nodes_name(host: &Host, owner: &Host) {
+    let token = owner.read(&format!("{SERVER}/token"));
+    let flags =
+        format!("--server https://{}:6443 --token {} --node-name {}", owner.address(), token.trim(), owner.name());
+    host.stop();
+    let mut twin = host.spawn(&["sh", "-c", &format!("exec coracle server --data-dir /var/lib/twin {flags}")]);
+    twin.await_output("the cluster knows another machine as server-3");
+    twin.signal(rustix::process::Signal::TERM);
+    twin.wait();
+    host.start_with(&["--no-wait"]);
+    await_voters(host, &["server-1", "server-2", "server-3"]);
 }
 
 fn a_deletion_that_nobody_saw_still_counts(first: &Host, second: &Host, third: &Host) {

@@ -44,7 +44,10 @@ pub(crate) async fn join<'a>(
         files: files.clone(),
         timeout: settings.join.timeout,
     };
-    if enrolment.token.as_ref().is_some_and(|token| token.ca_hash.is_none()) && enrolment.given_roots.is_none() {
+    if enrolment.token.as_ref().is_some_and(|token| token.ca_hash.is_none())
+        && enrolment.given_roots.is_none()
+        && !files.server_ca().exists()
+    {
         tracing::warn!(
             "The token has no CA hash, so whoever answers at --server is trusted; use the whole token, which starts with K10"
         );

@@ -22,6 +22,7 @@ const MOST_AT_ONCE: usize = 64;
 #[derive(Clone, PartialEq)]
 struct Pending {
     node: String,
+    mark: String,
     version: Option<String>,
 }
 
@@ -37,7 +38,8 @@ fn pending(request: CertificateSigningRequest) -> Option<Pending> {
     let by_token = request.spec.groups.iter().flatten().any(|group| group == "system:bootstrappers");
     let node = coracle_pki::requested_node(&request.spec.request.0).filter(|_| undecided && by_token)?;
     node.parse::<coracle_config::NodeName>().ok().filter(|name| name.as_str() == node)?;
-    Some(Pending { node, version: request.metadata.resource_version })
+    let mark = format!("request:{}", coracle_pki::sha256_hex(&request.spec.request.0));
+    Some(Pending { node, mark, version: request.metadata.resource_version })
 }
 
 async fn follow(client: Client, mut requests: View<Option<Pending>>, board: Board) -> Result<(), String> {
@@ -50,9 +52,9 @@ async fn follow(client: Client, mut requests: View<Option<Pending>>, board: Boar
         });
         let mut held = Vec::new();
         for (name, request) in waiting.await {
-            match crate::routes::is_taken(&client, &request.node).await.map_err(describe)? {
-                true => held.push(format!("{} (request {name})", request.node)),
-                false => approve(&client, &name, &request).await?,
+            match crate::routes::reserve(&client, &request.node, &request.mark).await.map_err(describe)? {
+                false => held.push(format!("{} (request {name})", request.node)),
+                true => approve(&client, &name, &request).await?,
             }
         }
         if held.is_empty() {

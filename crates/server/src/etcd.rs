@@ -8,7 +8,7 @@ use coracle_config::{DatastoreEndpoint, NodeName, Problems, ServerSettings};
 use coracle_control_plane::{Bootstrapper, Disagreement, SharedSettings};
 use coracle_etcd::{Config, Home, LocalMember, RESERVED_ARGUMENTS};
 use coracle_etcd_api::client::Access;
-use coracle_join::{ClusterConfig, JoinError, Peer};
+use coracle_join::{ClusterConfig, JoinError, NodeIdentity, Peer};
 use coracle_pki::Token;
 use coracle_pki::server::Files;
 use coracle_supervise::{Backoff, Supervisor, Tier};
@@ -80,7 +80,11 @@ pub(crate) fn access(settings: &ServerSettings) -> Access {
 }
 
 /// Puts the cluster's authorities on disk. On a server that is new to the cluster, also returns the voters' URLs.
-pub(crate) async fn obtain_keys(settings: &ServerSettings, bootstrapper: &Bootstrapper) -> Result<Vec<String>> {
+pub(crate) async fn obtain_keys(
+    settings: &ServerSettings,
+    bootstrapper: &Bootstrapper,
+    identity: &NodeIdentity,
+) -> Result<Vec<String>> {
     let (home, supervisor) = (Home::new(&settings.layout), &bootstrapper.supervisor);
     let is_in = home.is_member() || (settings.disabled.etcd && home.knows_others());
     if is_in || settings.join.servers.is_empty() {
@@ -89,15 +93,17 @@ pub(crate) async fn obtain_keys(settings: &ServerSettings, bootstrapper: &Bootst
     }
     let token = token(settings)?;
     let (wait, mut pace) = (supervisor.board().wait("the cluster's keys"), Backoff::REMOTE);
-    let (peer, (keys, config, members)) = loop {
+    let (peer, (keys, config, members, ())) = loop {
         let peer = Peer::find(&settings.join.servers, &token, supervisor).await?;
-        let answers: Result<_, JoinError> = tokio::try_join!(peer.bootstrap(), peer.config(), peer.etcd_members());
-        match answers {
+        let name = async { if settings.disabled.agent { Ok(()) } else { peer.check_name(identity).await } };
+        match tokio::try_join!(peer.bootstrap(), peer.config(), peer.etcd_members(), name) {
             Ok(answers) => break (peer, answers),
+            Err(taken @ JoinError::NameTaken { .. }) => supervisor.board().warn("name", taken.to_string()),
             Err(error) => _ = wait.because(error.to_string()),
         }
         pace.sleep().await;
     };
+    supervisor.board().clear("name");
     agree(settings, &config.shared_settings(), peer.server().to_string())?;
     let voters = members.into_iter().filter(|member| !member.is_learner);
     let introduced: Vec<String> = voters.flat_map(|member| member.client_urls).collect();

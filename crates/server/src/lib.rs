@@ -84,7 +84,7 @@ impl Server {
         };
 
         let member = if settings.uses_managed_etcd() {
-            let introduced = etcd::obtain_keys(settings, &bootstrapper).await?;
+            let introduced = etcd::obtain_keys(settings, &bootstrapper, &identity).await?;
             issue()?;
             etcd::start(settings, components, &identity.name, &addresses, introduced, supervisor).await?
         } else {
@@ -94,7 +94,7 @@ impl Server {
         let passwd = bootstrapper.settle(&datastore).await?;
         let (issuer, certificates) = issue()?;
         issuer.write_tokens(&passwd)?;
-        storage::warn_of_what_the_keys_overrule(settings, &issuer, supervisor.board());
+        storage::compare_flags_with_keys(settings, &issuer, supervisor.board())?;
         let agent_token = Secret::new(issuer.token(&passwd.agent).reveal("node"));
         let keyring = Keyring::start(&bootstrapper, &datastore, passwd);
 

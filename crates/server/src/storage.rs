@@ -71,17 +71,19 @@ pub(crate) fn bootstrapper(settings: &ServerSettings, supervisor: &Supervisor) -
 }
 
 /// Two flags matter only while a cluster is made, and must not seem to have changed one that exists.
-pub(crate) fn warn_of_what_the_keys_overrule(settings: &ServerSettings, issuer: &Issuer, board: &Board) {
+pub(crate) fn compare_flags_with_keys(settings: &ServerSettings, issuer: &Issuer, board: &Board) -> Result<()> {
     let given = settings.join.token.as_ref().and_then(|token| token.expose().parse::<Token>().ok()?.ca_hash);
     if given.is_some_and(|hash| hash.vouched(issuer.authority(Ca::Server).bundle()).is_none()) {
-        let file = issuer.files().token();
-        board.warn(
-            "token",
-            format!(
-                "the CA hash in --token is not this cluster's, so no agent can join with it; use {}",
-                file.display()
-            ),
+        let (dir, file) = (settings.layout.root().display(), issuer.files().token());
+        anyhow::ensure!(
+            settings.join.servers.is_empty(),
+            "{dir} holds another cluster than the one in --token; to join that one, run `coracle killall` and move {dir} away"
         );
+        let advice = format!(
+            "to join that one, give --server and an empty data directory; this one's token is in {}",
+            file.display()
+        );
+        board.warn("token", format!("the CA hash in --token is another cluster's; {advice}"));
     }
     let keys = std::fs::read_to_string(issuer.files().encryption_config()).unwrap_or_default();
     if let Some(wanted) =
@@ -92,6 +94,7 @@ pub(crate) fn warn_of_what_the_keys_overrule(settings: &ServerSettings, issuer: 
             format!("--secrets-encryption-provider is {wanted}, but Secrets keep the cipher that they began with"),
         );
     }
+    Ok(())
 }
 
 pub(crate) fn password(flag: &str, token: &Option<Secret>) -> Result<Option<String>> {

@@ -51,7 +51,7 @@ impl AgentSettings {
 /// A machine that has joined before, and so has `credential`, needs no token.
 pub(super) fn require_token(reader: &mut Reader, credential: &Path) {
     if !reader.is_set("token") && !reader.is_set("token-file") && !credential.exists() {
-        reader.problems.push("--token is missing; it is in server/token in the data directory of a server");
+        reader.problems.push("--token is missing; a server's data directory has it, in server/agent-token for agents and server/token for servers");
     }
 }
 

@@ -72,10 +72,12 @@ impl Enrolment {
     }
 
     async fn qualify(&self, server: ServerUrl) -> Result<(Contact, Membership), JoinError> {
-        let stored = || std::fs::read(self.files.server_ca()).ok().filter(|_| self.token.is_none());
+        // With no hash to go by, the CA of the first join is the one to trust from then on.
+        let unpinned = self.token.as_ref().is_none_or(|token| token.ca_hash.is_none());
+        let stored = || std::fs::read(self.files.server_ca()).ok().filter(|_| unpinned);
         let roots = self.given_roots.clone().or_else(stored);
         let may_be_plain = match &self.token {
-            Some(token) => token.password().is_none() && roots.is_some(),
+            Some(token) => token.password().is_none() && self.given_roots.is_some(),
             None => self.remembered().is_some_and(|membership| membership.config.is_none()),
         };
         let access = Access { token: self.token.clone(), roots, user: "node", identity: self.own_certificate() };

@@ -11,7 +11,9 @@ use crate::NodeIdentity;
 
 #[derive(Debug, thiserror::Error)]
 pub enum JoinError {
-    #[error("cannot reach {server} ({cause}); check --server, that the server runs, and that its port is open")]
+    #[error(
+        "cannot reach {server} ({cause}); check --server (the usual port is 6443), that the server runs, and that its port is open"
+    )]
     Unreachable { server: ServerUrl, cause: String },
 
     #[error(
@@ -20,7 +22,9 @@ pub enum JoinError {
     )]
     OtherCluster { server: ServerUrl },
 
-    #[error("{server} rejects the token's password; copy the token again from server/{file} in its data directory")]
+    #[error(
+        "{server} rejects the token's password; copy the token again from server/{file} in its data directory (a path goes in --token-file)"
+    )]
     WrongToken { server: ServerUrl, file: &'static str },
 
     #[error(
@@ -38,9 +42,9 @@ pub enum JoinError {
     UnknownName { server: ServerUrl },
 
     #[error(
-        "the cluster knows another machine as {node}. If this one was reinstalled or lost {}, run \
-         `kubectl delete node {node}` and it joins by itself; if two machines share the name, start this one \
-         with a different --node-name or with --with-node-id",
+        "the cluster knows another machine as {node}. If that machine still exists, start this one with a different \
+         --node-name or with --with-node-id. Only if this one was reinstalled or lost {}, run \
+         `kubectl delete node {node}`, and it joins by itself",
         NodeIdentity::PASSWORD_FILE
     )]
     NameTaken { node: NodeName },
@@ -51,7 +55,9 @@ pub enum JoinError {
     #[error("{server} sent an unusable {what} ({cause}); check that --server names a Coracle or k3s server")]
     Nonsense { server: ServerUrl, what: &'static str, cause: String },
 
-    #[error("the certificate of {server} is not from a CA that this node trusts; check --server and --server-ca-file")]
+    #[error(
+        "the certificate of {server} is not from a CA that this node trusts; check --server and --server-ca-file, or if the cluster was made anew, give its whole token"
+    )]
     UnknownAuthority { server: ServerUrl },
 
     #[error("{server} no longer accepts this node's certificate; give a token with --token to join again")]

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::JoinError;
 use super::contact::{Access, Contact, nonsense};
 use super::race::race;
-use crate::{ClusterConfig, EtcdMember};
+use crate::{ClusterConfig, EtcdMember, NAME_HEADER, NodeIdentity, PASSWORD_HEADER};
 
 pub struct Peer(Contact);
 
@@ -49,8 +49,26 @@ impl Peer {
         Bootstrap::from_json(&json).map_err(|error| nonsense(self.server(), "copy of the cluster's keys", error))
     }
 
-    /// The route is for agents, whose password is among the bootstrap data.
     pub async fn config(&self) -> Result<ClusterConfig, JoinError> {
+        self.as_agent().await?.get_json("/v1-k3s/config", "configuration").await
+    }
+
+    /// Fails if another machine has this name. A server admits its own node unasked, so it has to ask before it joins.
+    pub async fn check_name(&self, identity: &NodeIdentity) -> Result<(), JoinError> {
+        let agent = self.as_agent().await?;
+        let head = agent.request(Method::GET, "/v1-k3s/client-kubelet.crt");
+        let head = head.header(NAME_HEADER, identity.name.as_str()).header(PASSWORD_HEADER, &identity.password);
+        match agent.send(head, Vec::new()).await {
+            Err(error) if error.has_status(http::StatusCode::FORBIDDEN) => {
+                Err(JoinError::NameTaken { node: identity.name.clone() })
+            }
+            // There may be no API yet, and then there is no node either.
+            _ => Ok(()),
+        }
+    }
+
+    /// For the agents' routes. Their password is among the bootstrap data.
+    async fn as_agent(&self) -> Result<Contact, JoinError> {
         let passwd = self
             .bootstrap()
             .await?
@@ -58,7 +76,7 @@ impl Peer {
             .ok_or_else(|| nonsense(self.server(), "password file", "it is incomplete"))?;
         let token = Token { ca_hash: None, credential: coracle_pki::Credential::Password(passwd.agent) };
         let access = Access { token: Some(token), roots: Some(self.0.roots.clone()), user: "node", identity: None };
-        Contact::open(self.server(), &access).await?.get_json("/v1-k3s/config", "configuration").await
+        Contact::open(self.server(), &access).await
     }
 
     pub async fn etcd_members(&self) -> Result<Vec<EtcdMember>, JoinError> {

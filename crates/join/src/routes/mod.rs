@@ -22,7 +22,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 pub use passwords::NodePasswords;
-pub(crate) use passwords::is_taken;
+pub(crate) use passwords::reserve;
 pub use servers::{EtcdMember, ServerSide};
 use tokio::sync::watch;
 

@@ -84,7 +84,7 @@ impl NodePasswords {
             Some(secret) if self.matches(&secret, claim).await? => return Ok(()),
             Some(secret) if node.is_some() || is_fresh(&secret) || (self.is_connected)(name) => return Err(taken()),
             // Its machine never got as far as a Node, so there is nothing that a person could delete.
-            Some(secret) => self.delete(&secret).await?,
+            Some(secret) => delete(&self.secrets(), &secret).await?,
             // A kubelet that joined some other way has no password, and its name is no less its own.
             None if !certified && node.is_some_and(|node| has_run(&node)) => return Err(taken()),
             None => {}
@@ -94,14 +94,14 @@ impl NodePasswords {
                 Err(Refusal::unavailable(format!("two machines are joining as {name}; try again")))
             }
             // A webhook that guards Secrets may be waiting for this very node. The next start records it.
-            Err(error) => {
+            Err(error) if matches!(&error, kube::Error::Api(status) if status.message.contains("webhook")) => {
                 tracing::warn!(
                     "Letting {name} in, though its password cannot be stored: {}",
                     coracle_watch::describe(error)
                 );
                 Ok(())
             }
-            Ok(_) => Ok(()),
+            other => Ok(other.map(drop)?),
         }
     }
 
@@ -113,8 +113,14 @@ impl NodePasswords {
             if self.matches(&secret, own).await? {
                 return Ok(());
             }
+            if (self.is_connected)(own.name.as_str()) {
+                return Err(Refusal::unavailable(format!(
+                    "another machine is connected as {}; give one of the two another --node-name",
+                    own.name
+                )));
+            }
             // A server restored onto a new machine has a new password, and every right to its name.
-            self.delete(&secret).await?;
+            delete(&self.secrets(), &secret).await?;
         }
         self.create(own).await??;
         Ok(())
@@ -135,7 +141,7 @@ impl NodePasswords {
                 if let Some(secret) =
                     self.secrets().get_opt(&secret_name(&name)).await?.filter(|secret| !is_fresh(secret))
                 {
-                    self.delete(&secret).await?;
+                    delete(&self.secrets(), &secret).await?;
                 }
             }
             nodes.changed().await;
@@ -143,29 +149,12 @@ impl NodePasswords {
     }
 
     async fn matches(&self, secret: &Secret, claim: &NodeIdentity) -> Result<bool, Refusal> {
-        let hash = secret.data.as_ref().and_then(|data| data.get("hash")).map(|hash| String::from_utf8_lossy(&hash.0));
-        self.hashing.verify(claim.name.as_str(), &hash.unwrap_or_default(), &claim.password).await
+        self.hashing.verify(claim.name.as_str(), &stored_hash(secret), &claim.password).await
     }
 
     async fn create(&self, claim: &NodeIdentity) -> Result<kube::Result<Secret>, Refusal> {
         let hash = self.hashing.hash(claim.name.as_str(), &claim.password).await?;
-        let secret = Secret {
-            metadata: ObjectMeta { name: Some(secret_name(claim.name.as_str())), ..Default::default() },
-            type_: Some("k3s.cattle.io/node-password".to_owned()),
-            immutable: Some(true),
-            data: Some(BTreeMap::from([("hash".to_owned(), ByteString(hash.into_bytes()))])),
-            ..Default::default()
-        };
-        Ok(self.secrets().create(&Default::default(), &secret).await)
-    }
-
-    async fn delete(&self, secret: &Secret) -> kube::Result<()> {
-        let preconditions = Some(Preconditions { uid: secret.metadata.uid.clone(), resource_version: None });
-        let name = secret.metadata.name.as_deref().unwrap_or_default();
-        match self.secrets().delete(name, &DeleteParams { preconditions, ..Default::default() }).await {
-            Err(error) if !has_code(&error, 404) && !has_code(&error, 409) => Err(error),
-            _ => Ok(()),
-        }
+        Ok(self.secrets().create(&Default::default(), &new_secret(claim.name.as_str(), hash)).await)
     }
 
     fn secrets(&self) -> Api<Secret> {
@@ -173,11 +162,46 @@ impl NodePasswords {
     }
 }
 
-/// Whether another machine has this name, for a kubelet that comes with no password at all.
-pub(crate) async fn is_taken(client: &Client, name: &str) -> kube::Result<bool> {
+/// Takes the name for a kubelet that comes with no password at all. False if another machine has it. `mark` stands
+/// where a hash would, matches no password, and lets every server recognise the same request.
+pub(crate) async fn reserve(client: &Client, name: &str, mark: &str) -> kube::Result<bool> {
     let node = Api::<core::Node>::all(client.clone()).get_opt(name).await?;
-    let secret = Api::<Secret>::namespaced(client.clone(), "kube-system").get_opt(&secret_name(name)).await?;
-    Ok(node.as_ref().is_some_and(has_run) || secret.is_some_and(|secret| node.is_some() || is_fresh(&secret)))
+    let secrets = Api::<Secret>::namespaced(client.clone(), "kube-system");
+    match secrets.get_opt(&secret_name(name)).await? {
+        Some(secret) if stored_hash(&secret) == mark => return Ok(true),
+        _ if node.as_ref().is_some_and(has_run) => return Ok(false),
+        Some(secret) if node.is_some() || is_fresh(&secret) => return Ok(false),
+        Some(secret) => delete(&secrets, &secret).await?,
+        None => {}
+    }
+    match secrets.create(&Default::default(), &new_secret(name, mark.to_owned())).await {
+        Err(error) if has_code(&error, 409) => Ok(false),
+        other => other.map(|_| true),
+    }
+}
+
+fn new_secret(node: &str, hash: String) -> Secret {
+    Secret {
+        metadata: ObjectMeta { name: Some(secret_name(node)), ..Default::default() },
+        type_: Some("k3s.cattle.io/node-password".to_owned()),
+        immutable: Some(true),
+        data: Some(BTreeMap::from([("hash".to_owned(), ByteString(hash.into_bytes()))])),
+        ..Default::default()
+    }
+}
+
+fn stored_hash(secret: &Secret) -> String {
+    let hash = secret.data.as_ref().and_then(|data| data.get("hash"));
+    hash.map(|hash| String::from_utf8_lossy(&hash.0).into_owned()).unwrap_or_default()
+}
+
+async fn delete(secrets: &Api<Secret>, secret: &Secret) -> kube::Result<()> {
+    let preconditions = Some(Preconditions { uid: secret.metadata.uid.clone(), resource_version: None });
+    let name = secret.metadata.name.as_deref().unwrap_or_default();
+    match secrets.delete(name, &DeleteParams { preconditions, ..Default::default() }).await {
+        Err(error) if !has_code(&error, 404) && !has_code(&error, 409) => Err(error),
+        _ => Ok(()),
+    }
 }
 
 fn secret_name(node: &str) -> String {
