@@ -129,11 +129,8 @@ fn a_wiped_server_is_told_what_to_run(first: &Host, wiped: &Host, expected: &str
     wiped.await_word(expected);
     let warnings = wiped.status()["warnings"].to_string();
     let command = warnings.split('`').nth(1).unwrap();
-    if command.starts_with("kubectl") {
-        first.sh(command)
-    } else {
-        wiped.sh(command)
-    };
+    // etcd takes no change of members for 5 s after one has connected.
+    eventually(command, PATIENCE, || if command.starts_with("kubectl") { first } else { wiped }.try_sh(command));
     eventually("the new member", PATIENCE, || members(wiped));
     await_voters(first, &["server-1", "server-2", "server-3"]);
 }
