@@ -1,0 +1,3 @@
+module coracle/bench/drivers
+
+go 1.24
