@@ -1,3 +1,3 @@
-module coracle/bench/drivers
+module coracle.test/drivers
 
 go 1.24
