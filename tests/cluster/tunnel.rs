@@ -18,7 +18,7 @@ const MIB: u64 = 1 << 20;
 fn an_agent_with_every_port_closed_is_reached_through_its_own_tunnel_alone() {
     let cluster = Sandbox::up("tunnel", &["--agents", "1"]);
     let agent = cluster.host("agent-1");
-    close_every_port(&cluster, &agent);
+    agent.close_every_port();
     cluster.load(busybox_image());
     cluster.deploy_web("web", "nodeName: agent-1");
 
@@ -48,7 +48,7 @@ fn webhooks_and_aggregated_apis_work_on_a_server_without_an_agent() {
     let options = ["--agents", "1", "--server-arg=--disable-agent", "--server-arg=--egress-selector-mode=pod"];
     let cluster = Sandbox::up("egress", &options);
     let (server, agent) = (cluster.host("server-1"), cluster.host("agent-1"));
-    close_every_port(&cluster, &agent);
+    agent.close_every_port();
     cluster.load(busybox_image());
     deploy_extensions(&cluster);
     let _undeclared = agent.spawn(&[busybox_program(), "httpd", "-f", "-p", "8099", "-h", "/etc"]);
@@ -67,17 +67,6 @@ fn webhooks_and_aggregated_apis_work_on_a_server_without_an_agent() {
     agent.start();
     extensions_answer(&cluster);
     assert_eq!(cluster.kubectl(&undeclared).trim(), "agent-1");
-}
-
-/// As behind NAT: only answers come in from outside, also for pods. TCP goes by its flags, since connection
-/// tracking may have started after the agent's own connections and would mistake their direction.
-fn close_every_port(cluster: &Sandbox, agent: &Host) {
-    agent.sh("nft 'table inet closed { chain before { type filter hook prerouting priority -150
-        iifname != eth0 accept; icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept
-        tcp flags & (syn | ack) != syn accept; ct direction original drop; }; }'");
-    let url = format!("https://{}:10250/", agent.address());
-    let outcome = cluster.host("server-1").try_run(&["curl", "-ksS", "--connect-timeout", "1", &url]);
-    assert_mentions(&outcome.expect_err("a closed port"), &["(28)"]);
 }
 
 /// Builds a static program from `tests/peers`, where hosts and their pods can see it.

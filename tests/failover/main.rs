@@ -21,8 +21,10 @@ fn the_cluster_survives_a_killed_server_and_a_silent_one() {
     // From now on this agent is told of the first server only.
     first_agent.stop();
     first_agent.start_with(&["--", &format!("--server=https://{}:6443", servers[0].address())]);
+    AGENTS.iter().for_each(|agent| cluster.host(agent).close_every_port());
     let containers = cluster.containers();
     exec_works_through(&servers.each_ref(), PATIENCE);
+    servers.iter().for_each(logs_and_port_forward_work_through);
 
     lose(&cluster, "server-1", Host::kill);
     first_agent.stop();
@@ -122,6 +124,13 @@ fn exec_works_through(servers: &[&Host], limit: Duration) {
             || server.try_sh(&format!("timeout 20 kubectl exec --request-timeout 3s deployment/{agent} -- true"));
         eventually(&format!("exec on {agent} through {}", server.name()), limit.saturating_sub(began.elapsed()), exec);
     }
+}
+
+fn logs_and_port_forward_work_through(server: &Host) {
+    holds(&server.sh("kubectl logs deployment/agent-1"), "serving agent-1").unwrap();
+    let forward = server.spawn(&["kubectl", "port-forward", "--address=127.0.0.1", "deployment/agent-2", "8080"]);
+    forward.await_output("-> 8080");
+    holds(&server.await_page("http://127.0.0.1:8080"), "agent-2-").unwrap();
 }
 
 fn endpoints(server: &Host) -> Result<String, String> {

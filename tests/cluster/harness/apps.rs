@@ -102,6 +102,17 @@ impl Host<'_> {
         self.read(&format!("/proc/{}/cmdline", self.process(child)["pid"])).split('\0').map(str::to_owned).collect()
     }
 
+    /// As behind NAT: only answers come in from outside, also for pods. TCP goes by its flags, since connection
+    /// tracking may have started after the agent's own connections and would mistake their direction.
+    pub fn close_every_port(&self) {
+        self.sh("nft 'table inet closed { chain before { type filter hook prerouting priority -150
+        iifname != eth0 accept; icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept
+        tcp flags & (syn | ack) != syn accept; ct direction original drop; }; }'");
+        let url = format!("https://{}:10250/", self.address());
+        let outcome = self.sandbox.host("server-1").try_run(&["curl", "-ksS", "--connect-timeout", "1", &url]);
+        assert_mentions(&outcome.expect_err("a closed port"), &["(28)"]);
+    }
+
     pub fn try_fetch(&self, url: &str) -> Outcome {
         self.try_run(&["curl", "-fsS", "--max-time", "5", "--globoff", url])
     }
