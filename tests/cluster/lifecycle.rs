@@ -8,8 +8,11 @@ const CHILDREN: [&str; 6] =
 
 #[test]
 fn pods_and_data_outlive_every_kind_of_stop() {
-    let cluster = Sandbox::up("lifecycle", &[&format!("--server-arg=--data-dir={DATA_DIR}")]);
+    let cluster = Sandbox::bare("lifecycle", &[&format!("--server-arg=--data-dir={DATA_DIR}")]);
     let host = cluster.host("server-1");
+    // As on a minimal system.
+    host.sh("rm -f /etc/protocols");
+    host.start();
     cluster.load(busybox_image());
     cluster.deploy_web("web", "");
     let url = format!("http://{}", cluster.service_host("web"));

@@ -33,6 +33,9 @@ impl Joined<'_> {
         let wait = self.supervisor.board().wait("the kubelet to register the node");
         own.wait_for(|nodes| nodes.values().next().map(drop)).await;
         drop(wait);
+        if let Err(error) = coracle_network::ensure_protocol_names() {
+            self.supervisor.board().warn("protocols", error.to_string());
+        }
         let proxy = KubeProxy {
             program: self.components.path(Program::KubeProxy),
             search_path: self.search_path()?,

@@ -12,6 +12,7 @@ mod kube_proxy;
 mod links;
 mod masquerade;
 mod pod_network;
+mod protocols;
 mod routes;
 mod tool;
 
@@ -21,6 +22,7 @@ pub use error::Error;
 pub use kube_proxy::KubeProxy;
 pub use links::{FALLBACK_BRIDGE, ensure_fallback_address, fallback_address};
 pub use pod_network::PodNetwork;
+pub use protocols::ensure_protocol_names;
 
 #[cfg(test)]
 fn ranges(list: &str) -> Vec<ipnet::IpNet> {
