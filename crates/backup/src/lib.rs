@@ -1,0 +1,1 @@
+//! Snapshots of any datastore: their format, schedule and places.
