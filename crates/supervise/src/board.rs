@@ -69,8 +69,27 @@ impl Report {
     }
 }
 
+/// Figures about one part of the node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Fact {
+    /// For people.
+    pub line: String,
+    /// The same for programs: a JSON object.
+    pub fields: serde_json::Value,
+}
+
+#[derive(Clone)]
+struct Source(Arc<dyn Fn() -> Fact + Send + Sync>);
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("Source")
+    }
+}
+
 #[derive(Debug, Default)]
 struct Entries {
+    facts: BTreeMap<String, Source>,
     children: BTreeMap<String, ChildReport>,
     waits: BTreeMap<u64, (String, Option<String>, Instant)>,
     warnings: BTreeMap<String, String>,
@@ -103,6 +122,22 @@ impl Board {
 
     pub fn clear(&self, topic: &str) {
         self.0.send_if_modified(|entries| entries.warnings.remove(topic).is_some());
+    }
+
+    /// Has `status` call `read`, which must not block, and show the answer under `topic`.
+    pub fn show(&self, topic: &str, read: impl Fn() -> Fact + Send + Sync + 'static) {
+        self.0.send_modify(|entries| drop(entries.facts.insert(topic.to_owned(), Source(Arc::new(read)))));
+    }
+
+    pub fn hide(&self, topic: &str) {
+        self.0.send_if_modified(|entries| entries.facts.remove(topic).is_some());
+    }
+
+    /// By topic.
+    pub fn facts(&self) -> BTreeMap<String, Fact> {
+        // Read without the lock, so that a source may use the board.
+        let sources = self.0.borrow().facts.clone();
+        sources.into_iter().map(|(topic, Source(read))| (topic, read())).collect()
     }
 
     pub fn report(&self) -> Report {

@@ -5,11 +5,12 @@ mod board;
 mod child;
 mod leftovers;
 mod log;
+mod metrics;
 mod process;
 mod supervisor;
 
 pub use backoff::Backoff;
-pub use board::{Board, ChildReport, ChildState, Report, Wait, WaitReport};
+pub use board::{Board, ChildReport, ChildState, Fact, Report, Wait, WaitReport};
 pub use child::Child;
 pub use leftovers::Leftovers;
 pub use log::CappedLog;

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use parking_lot::Mutex;
+use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -27,6 +29,7 @@ struct Shared {
     records: PathBuf,
     echo: bool,
     board: Board,
+    metrics: Mutex<Registry>,
     stages: [Stage; 3],
     outdated: CancellationToken,
 }
@@ -37,11 +40,14 @@ pub struct Supervisor(Arc<Shared>);
 impl Supervisor {
     /// `records` is where [`Leftovers`](crate::Leftovers) looks. With `echo`, children's output is also logged as ours.
     pub fn new(logs: PathBuf, records: PathBuf, echo: bool) -> Self {
+        let (board, mut metrics) = (Board::default(), Registry::with_prefix("coracle"));
+        metrics.register_collector(Box::new(board.clone()));
         Self(Arc::new(Shared {
             logs,
             records,
             echo,
-            board: Board::default(),
+            board,
+            metrics: Mutex::new(metrics),
             stages: Default::default(),
             outdated: CancellationToken::new(),
         }))
@@ -49,6 +55,11 @@ impl Supervisor {
 
     pub fn board(&self) -> &Board {
         &self.0.board
+    }
+
+    /// Every name in it gets the prefix `coracle_`.
+    pub fn metrics(&self) -> &Mutex<Registry> {
+        &self.0.metrics
     }
 
     pub fn logs(&self) -> &Path {
