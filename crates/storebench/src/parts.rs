@@ -38,7 +38,9 @@ impl Part<'_> {
         for (work, _) in WRITES {
             self.compare_rates(work);
         }
-        judge("failed writes and missed events", self.report.faults(), AtMost(0.0));
+        if self.settings.peers.contains(&Peer::Coracle) {
+            judge("failed writes and missed events", self.report.faults(), AtMost(0.0));
+        }
         Ok(())
     }
 

@@ -127,7 +127,10 @@ fn command(program: PathBuf, peer: Peer, endpoint: &str, name: &str, socket: &Pa
     let mut command = Command::new(program);
     match peer {
         Peer::Coracle => command.args(["store", "serve", "--endpoint", endpoint, "--listen", &listen]),
-        Peer::Kine => command.args(["--endpoint", endpoint, "--listen-address", &listen, "--metrics-bind-address=0"]),
+        Peer::Kine => command
+            .args(["--endpoint", endpoint, "--listen-address", &listen, "--metrics-bind-address=0"])
+            // With its default of 20, the database spends most of its time opening connections for 64 clients.
+            .arg("--datastore-max-idle-connections=80"),
         Peer::Etcd => command
             .args(["--data-dir", endpoint, "--quota-backend-bytes=8589934592"])
             .args(["--listen-client-urls", &relative, "--advertise-client-urls", &relative])
