@@ -8,7 +8,7 @@ pub const MAX_CHANGES_PER_REVISION: usize = 1 << STEP_BITS;
 pub const MAX_REVISION: i64 = (i64::MAX >> STEP_BITS) - 1;
 
 /// A revision and the step within it, as one number that is also the row's id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Position(pub i64);
 
 impl Position {

@@ -1,9 +1,10 @@
 //! Where the data lives, as `--datastore-endpoint` spells it.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
+use coracle_sql::{Address, TlsFiles};
 use percent_encoding::percent_decode_str;
 
 /// Driver options that k3s endpoints carry. They tune locking and syncing, which the store always sets itself.
@@ -11,16 +12,22 @@ const DRIVER_OPTIONS: &[&str] =
     &["_journal", "_journal_mode", "_synchronous", "_sync", "_busy_timeout", "_timeout", "_txlock", "cache"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Endpoint {
-    path: PathBuf,
+pub struct Endpoint(Place);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    File(PathBuf),
+    Database(Box<Address>),
 }
 
 /// Never repeats the endpoint, which may hold a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EndpointError {
-    #[error("{0} is not supported as a datastore yet; use sqlite://PATH")]
-    NotYet(&'static str),
-    #[error("the datastore endpoint must look like sqlite://PATH")]
+    #[error("{0}")]
+    Address(String),
+    #[error("SQLite has no TLS; leave out --datastore-cafile, --datastore-certfile and --datastore-keyfile")]
+    TlsForFile,
+    #[error("the datastore endpoint must start with sqlite://, postgres:// or mysql://")]
     UnknownScheme,
     #[error("the datastore endpoint must name a file, as in sqlite:///var/lib/coracle/server/db/state.db")]
     NoFile,
@@ -32,11 +39,29 @@ pub enum EndpointError {
 
 impl Endpoint {
     pub fn sqlite(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into() }
+        Self(Place::File(path.into()))
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
+    pub fn with_tls(self, files: TlsFiles) -> Result<Self, EndpointError> {
+        match self.0 {
+            Place::Database(address) => Self::database(address.with_tls(files)),
+            Place::File(_) if files.ca.or(files.certificate).or(files.key).is_some() => Err(EndpointError::TlsForFile),
+            Place::File(_) => Ok(self),
+        }
+    }
+
+    /// Whether several servers can use it at once.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.0, Place::Database(_))
+    }
+
+    pub(crate) fn place(&self) -> &Place {
+        &self.0
+    }
+
+    fn database(parsed: Result<Address, coracle_sql::AddressError>) -> Result<Self, EndpointError> {
+        let address = parsed.map_err(|error| EndpointError::Address(error.to_string()))?;
+        Ok(Self(Place::Database(Box::new(address))))
     }
 }
 
@@ -47,8 +72,7 @@ impl FromStr for Endpoint {
         let (scheme, rest) = given.split_once("://").ok_or(EndpointError::UnknownScheme)?;
         match scheme.to_ascii_lowercase().as_str() {
             "sqlite" => {}
-            "postgres" | "postgresql" => return Err(EndpointError::NotYet("PostgreSQL (postgres://)")),
-            "mysql" => return Err(EndpointError::NotYet("MySQL (mysql://)")),
+            "postgres" | "postgresql" | "mysql" => return Self::database(given.parse()),
             _ => return Err(EndpointError::UnknownScheme),
         }
         let (path, options) = rest.split_once('?').unwrap_or((rest, ""));
@@ -79,6 +103,9 @@ fn check_option(option: &str) -> Result<(), EndpointError> {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "sqlite://{}", self.path.display())
+        match &self.0 {
+            Place::File(path) => write!(formatter, "sqlite://{}", path.display()),
+            Place::Database(address) => address.fmt(formatter),
+        }
     }
 }

@@ -40,10 +40,12 @@ pub enum Error {
     TooManyRequests,
     #[error("etcdserver: server stopped")]
     Stopped,
-    #[error("the datastore is damaged ({0}); restore it from a backup")]
+    #[error("the datastore is damaged ({0}); stop the server and run `coracle snapshot restore`")]
     Damaged(String),
     #[error("the datastore's database failed: {0}")]
     Database(String),
+    #[error("the datastore cannot use {0}")]
+    Unavailable(String),
 }
 
 impl Error {
@@ -62,7 +64,7 @@ impl From<Error> for Status {
             NoSpace | TooManyRequests | MessageTooLarge { .. } => Code::ResourceExhausted,
             LeaseNotFound => Code::NotFound,
             LeaseExists => Code::FailedPrecondition,
-            Stopped => Code::Unavailable,
+            Stopped | Unavailable(_) => Code::Unavailable,
             Damaged(_) => Code::DataLoss,
             Database(_) => Code::Internal,
         };
@@ -86,12 +88,21 @@ pub enum OpenError {
     #[error("{path} is another program's database; it is unchanged. Use a different file")]
     Foreign { path: PathBuf },
     #[error(
-        "the datastore {path} is damaged ({reason}); it is unchanged. Restore it from a backup, or move it and \
-         its -wal file away to start with no data"
+        "the datastore {path} is damaged ({reason}); it is unchanged. Bring a backup back with \
+         `coracle snapshot restore`, or move it and its -wal file away to start with no data"
     )]
     Damaged { path: PathBuf, reason: String },
     #[error("cannot open the datastore {path}; check its directory's permissions and free space")]
     Io { path: PathBuf, source: io::Error },
+    #[error("cannot use the datastore {endpoint}")]
+    Database { endpoint: String, source: coracle_sql::Error },
+}
+
+impl OpenError {
+    /// Whether waiting could help.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Database { source: coracle_sql::Error::Unavailable(_) | coracle_sql::Error::Full(_), .. })
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

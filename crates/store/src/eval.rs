@@ -52,8 +52,8 @@ impl<'a> Eval<'a> {
         if let Request::RequestTxn(txn) = request {
             let mut reads = Vec::new();
             self.choose_path(txn, &mut path, &mut reads)?;
-            // Of several faults, etcd names a put's before a read's.
-            for revision in reads.into_iter().filter(|&revision| revision > 0) {
+            // Of several faults, etcd names a put's before a read's. Only here is a negative revision not "now".
+            for revision in reads.into_iter().filter(|&revision| revision != 0) {
                 self.look(revision, |_| if revision > self.base { Err(Error::FutureRevision) } else { Ok(()) })??;
             }
         }
@@ -170,7 +170,15 @@ impl<'a> Eval<'a> {
         let descending = request.sort_order() == SortOrder::Descend;
         let target = request.sort_target();
         let in_key_order = target == SortTarget::Key && !descending;
-        let wanted = match (request.count_only, in_key_order) {
+        // Given a target but neither an order nor a filter, etcd sorts only the keys up to one past the limit.
+        let bounds = [
+            request.min_mod_revision,
+            request.max_mod_revision,
+            request.min_create_revision,
+            request.max_create_revision,
+        ];
+        let cut_first = in_key_order || (request.sort_order() == SortOrder::None && bounds == [0; 4]);
+        let wanted = match (request.count_only, cut_first) {
             (true, _) => 0,
             (false, true) => limit.saturating_add(1),
             (false, false) => usize::MAX,
@@ -275,6 +283,13 @@ impl<'a> Eval<'a> {
         Ok(())
     }
 
+    pub fn renew(&mut self, id: i64) -> Result<(), Error> {
+        let stored = || self.shared.leases.lock().get(id).map(|lease| lease.ttl);
+        let ttl = self.batch.leases.get(&id).map_or_else(stored, |ttl| *ttl).ok_or(Error::LeaseNotFound)?;
+        self.batch.leases.insert(id, Some(ttl));
+        Ok(())
+    }
+
     pub fn revoke(&mut self, id: i64) -> Result<(), Error> {
         if !self.lease_exists(id) {
             return Err(Error::LeaseNotFound);
@@ -315,14 +330,10 @@ fn passes_filters(request: &RangeRequest, record: &Record) -> bool {
 }
 
 /// Values from the batch where they are not committed yet, and otherwise from the database.
-pub fn values(database: &mut dyn Values, batch: &Batch, positions: &[Position]) -> Result<Vec<Option<Bytes>>, Error> {
-    let staged = |position: &Position| batch.changes.binary_search_by_key(position, |change| change.record.position);
-    let stored: Vec<_> = positions.iter().filter(|position| staged(position).is_err()).copied().collect();
+fn values(database: &mut dyn Values, batch: &Batch, positions: &[Position]) -> Result<Vec<Option<Bytes>>, Error> {
+    let stored: Vec<_> = positions.iter().filter(|&&position| batch.value(position).is_none()).copied().collect();
     let mut stored = if stored.is_empty() { Vec::new() } else { database.values(&stored)? }.into_iter();
-    let value = |position| match staged(position) {
-        Ok(at) => Some(batch.changes[at].value.clone()),
-        Err(_) => stored.next().flatten(),
-    };
+    let value = |&position: &Position| batch.value(position).cloned().or_else(|| stored.next().flatten());
     Ok(positions.iter().map(value).collect())
 }
 

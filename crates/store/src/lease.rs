@@ -8,6 +8,7 @@ use bytes::Bytes;
 
 pub const MIN_TTL: i64 = 2;
 pub const MAX_TTL: i64 = 9_000_000_000;
+const REPRIEVE_SECONDS: i64 = 10;
 
 pub struct Lease {
     pub ttl: i64,
@@ -34,11 +35,26 @@ impl Leases {
         self.by_deadline.iter().map(|&(_, id)| id)
     }
 
+    pub fn count(&self) -> usize {
+        self.by_id.len()
+    }
+
+    /// A lease that exists keeps its keys.
     pub fn grant(&mut self, id: i64, ttl: i64, now: Instant) {
-        self.remove(id);
         let deadline = deadline(now, ttl);
-        self.by_id.insert(id, Lease { ttl, deadline, keys: BTreeSet::new() });
+        let lease = self.by_id.entry(id).or_insert(Lease { ttl, deadline, keys: BTreeSet::new() });
+        self.by_deadline.remove(&(lease.deadline, id));
+        (lease.ttl, lease.deadline) = (ttl, deadline);
         self.by_deadline.insert((deadline, id));
+    }
+
+    /// After a time in which nobody could renew a lease, gives its holder the chance to.
+    pub fn reprieve(&mut self, now: Instant) {
+        for (id, lease) in &mut self.by_id {
+            self.by_deadline.remove(&(lease.deadline, *id));
+            lease.deadline = lease.deadline.max(deadline(now, lease.ttl.min(REPRIEVE_SECONDS)));
+            self.by_deadline.insert((lease.deadline, *id));
+        }
     }
 
     pub fn remove(&mut self, id: i64) {

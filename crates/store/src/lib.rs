@@ -12,6 +12,7 @@ mod eval;
 mod grpc;
 mod index;
 mod lease;
+mod metrics;
 mod state;
 mod store;
 #[cfg(test)]
@@ -20,6 +21,10 @@ mod validate;
 mod watch;
 mod writer;
 
+pub use coracle_sql::TlsFiles;
 pub use endpoint::{Endpoint, EndpointError};
 pub use error::{OpenError, ServeError};
-pub use store::{Options, Stats, Store};
+pub use grpc::{Listener, MutualTls, TlsError};
+pub use metrics::Metrics;
+pub use state::Stats;
+pub use store::{Options, Store};

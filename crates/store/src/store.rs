@@ -1,25 +1,25 @@
 //! The handle to an open store: it sends writes to the writer's thread and runs reads beside it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, SyncSender, TrySendError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use coracle_etcd_api::ResponseHeader;
 use coracle_etcd_api::request_op::Request;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, oneshot, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
+use crate::backend::shared::{Opened, SharedDatabase};
 use crate::backend::sqlite::Sqlite;
 use crate::backend::{Backend, Batch, Reader};
-use crate::change::KeyRange;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Place};
 use crate::error::{Error, OpenError};
 use crate::eval::Eval;
-use crate::state::{Replay, Shared};
+use crate::metrics::Metrics;
+use crate::state::{Replay, Shared, Stats};
 use crate::validate;
 use crate::writer::{Job, Reply, Write, WriterThread, Written};
 
@@ -32,21 +32,13 @@ pub struct Options {
     pub progress_interval: Duration,
     /// The memory kept for recent events. A watcher that is further behind reads the database.
     pub ring_bytes: usize,
+    pub metrics: Metrics,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { progress_interval: Duration::from_secs(5), ring_bytes: 4 << 20 }
+        Self { progress_interval: Duration::from_secs(5), ring_bytes: 4 << 20, metrics: Metrics::default() }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stats {
-    pub revision: i64,
-    /// Zero until the first compaction.
-    pub compacted: i64,
-    pub size_bytes: u64,
-    pub keys: u64,
 }
 
 #[derive(Clone)]
@@ -55,7 +47,9 @@ pub struct Store(Arc<Inner>);
 struct Inner {
     shared: Arc<Shared>,
     options: Options,
-    jobs: SyncSender<Job>,
+    jobs: Arc<SyncSender<Job>>,
+    is_shared: bool,
+    warnings: Vec<String>,
     /// `None` once the store has closed.
     pool: Arc<Mutex<Option<Pool>>>,
     reading: Arc<Semaphore>,
@@ -74,20 +68,41 @@ impl Store {
     }
 
     pub async fn open_with(endpoint: &Endpoint, options: Options) -> Result<Self, OpenError> {
-        let path = endpoint.path().to_owned();
-        let open = spawn_blocking(move || {
-            let mut replay = Replay::default();
-            let (backend, summary) = Sqlite::open(&path, &mut replay)?;
-            let shared = replay.finish(summary, options.ring_bytes);
-            Self::start(Arc::new(backend), shared, options).map_err(|source| OpenError::Io { path, source })
-        });
-        open.await.map_err(|error| OpenError::Io { path: endpoint.path().into(), source: error.into() })?
+        match endpoint.place() {
+            Place::File(path) => {
+                let file = path.clone();
+                let open = spawn_blocking(move || {
+                    let mut replay = Replay::default();
+                    let (backend, summary) = Sqlite::open(&file, &mut replay)?;
+                    let shared = replay.finish(summary, options.ring_bytes);
+                    let started = Self::start(Arc::new(backend), shared, options, Vec::new());
+                    started.map_err(|source| OpenError::Io { path: file, source })
+                });
+                open.await.map_err(|error| OpenError::Io { path: path.clone(), source: error.into() })?
+            }
+            Place::Database(address) => {
+                let failed = |source| OpenError::Database { endpoint: endpoint.to_string(), source };
+                let Opened { database, replay, summary, warnings } =
+                    SharedDatabase::open(address).await.map_err(failed)?;
+                warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                let shared = replay.finish(summary, options.ring_bytes);
+                let started = Self::start(Arc::new(database), shared, options, warnings);
+                started.map_err(|error| failed(coracle_sql::Error::Unavailable(error.to_string())))
+            }
+        }
     }
 
-    pub(crate) fn start(backend: Arc<dyn Backend>, shared: Shared, options: Options) -> io::Result<Self> {
-        let shared = Arc::new(shared);
-        let writer = WriterThread::new(shared.clone(), backend.writer().map_err(io::Error::other)?);
+    pub(crate) fn start(
+        backend: Arc<dyn Backend>,
+        shared: Shared,
+        options: Options,
+        warnings: Vec<String>,
+    ) -> io::Result<Self> {
+        let (shared, is_shared) = (Arc::new(shared), backend.is_shared());
+        options.metrics.follow(&shared);
         let (jobs, queue) = mpsc::sync_channel(QUEUED_WRITES);
+        let (jobs, database) = (Arc::new(jobs), backend.writer().map_err(io::Error::other)?);
+        let writer = WriterThread::new(shared.clone(), database, options.metrics.clone(), Arc::downgrade(&jobs));
         let pool = Arc::new(Mutex::new(Some(Pool { idle: Vec::new(), backend: backend.clone() })));
         let (closing, closed) = (CancellationToken::new(), CancellationToken::new());
         let guards = (closed.clone().drop_guard(), closing.clone().drop_guard());
@@ -98,7 +113,7 @@ impl Store {
             writer.run(&queue);
         })?;
         let reading = Arc::new(Semaphore::new(READERS));
-        Ok(Self(Arc::new(Inner { shared, options, jobs, pool, reading, closing, closed })))
+        Ok(Self(Arc::new(Inner { shared, options, jobs, is_shared, warnings, pool, reading, closing, closed })))
     }
 
     /// Finishes the writes already accepted and releases the file. Every clone refuses requests from then on.
@@ -116,13 +131,17 @@ impl Store {
     }
 
     pub fn stats(&self) -> Stats {
-        let state = self.0.shared.state.read();
-        Stats {
-            revision: state.revision,
-            compacted: state.compacted.max(0),
-            size_bytes: self.0.shared.size_bytes.load(Relaxed),
-            keys: state.index.count(&KeyRange::all(), state.revision) as u64,
-        }
+        self.0.shared.stats()
+    }
+
+    /// Why the store cannot write now, or `None` while all is well.
+    pub fn trouble(&self) -> watch::Receiver<Option<String>> {
+        self.0.shared.trouble.subscribe()
+    }
+
+    /// The database's settings under which it could lose an acknowledged write.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -155,7 +174,9 @@ impl Store {
         if validate::request(&request)? {
             return self.write(Write::Kv(request)).await;
         }
-        self.read(move |shared, reader| {
+        let began = Instant::now();
+        self.catch_up().await?;
+        let read = self.read(move |shared, reader| {
             loop {
                 let revision = shared.state.read().revision;
                 match Eval::new(shared, reader, &mut Batch::default(), revision).request(&request) {
@@ -164,12 +185,43 @@ impl Store {
                     outcome => return outcome.map(|response| Written { revision, response: Some(response) }),
                 }
             }
-        })
-        .await
+        });
+        let outcome = read.await;
+        self.0.options.metrics.read(began.elapsed());
+        outcome
     }
 
     pub(crate) async fn write(&self, write: Write) -> Result<Written, Error> {
-        self.submit(|reply| Job::Write(write, reply)).await
+        let began = Instant::now();
+        let outcome = self.submit(|reply| Job::Write(write, reply)).await;
+        self.0.options.metrics.wrote(began.elapsed());
+        outcome
+    }
+
+    /// Returns the lease's time to live, or `None` if it is gone.
+    pub(crate) async fn renew(&self, id: i64) -> Result<Option<i64>, Error> {
+        let leases = &self.0.shared.leases;
+        if !self.0.is_shared {
+            // The clock is read under the lock, or this could renew a lease that the writer saw expire.
+            return Ok(leases.lock().renew(id, Instant::now()));
+        }
+        // Any server may end a lease, so all must hear of its renewal.
+        match self.write(Write::Renew { id }).await {
+            Ok(_) | Err(Error::LeaseNotFound) => Ok(leases.lock().get(id).map(|lease| lease.ttl)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Afterwards this server knows every write that any server had acknowledged before.
+    pub(crate) async fn catch_up(&self) -> Result<(), Error> {
+        if self.0.is_shared { self.submit(Job::CatchUp).await } else { Ok(()) }
+    }
+
+    /// For calls that should be fresh, and must also work while the database is away.
+    pub(crate) async fn catch_up_if_possible(&self) {
+        if self.0.shared.trouble.borrow().is_none() {
+            let _ = self.catch_up().await;
+        }
     }
 
     pub(crate) async fn sweep(&self) -> Result<(), Error> {
@@ -186,6 +238,25 @@ impl Store {
     }
 
     pub(crate) async fn read<T: Send + 'static>(
+        &self,
+        read: impl Fn(&Shared, &mut dyn Reader) -> Result<T, Error> + Send + Sync + 'static,
+    ) -> Result<T, Error> {
+        let read = Arc::new(read);
+        loop {
+            let (read, compacted) = (read.clone(), self.0.shared.state.read().compacted);
+            let outcome = self.read_once(move |shared, reader| read(shared, reader)).await;
+            if !(self.0.is_shared && matches!(outcome, Err(Error::Damaged(_)))) {
+                return outcome;
+            }
+            // A row that is missing may be one that another server has compacted.
+            self.catch_up().await?;
+            if self.0.shared.state.read().compacted == compacted {
+                return outcome;
+            }
+        }
+    }
+
+    async fn read_once<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Shared, &mut dyn Reader) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {

@@ -10,6 +10,8 @@ use crate::error::Error;
 
 pub const MAX_WRITE_BYTES: usize = 1536 << 10;
 pub const MAX_MESSAGE_BYTES: usize = 2 << 20;
+/// etcd holds a write against its limit after wrapping it for raft, which adds about this much.
+const ENVELOPE_BYTES: usize = 17;
 const MAX_OPERATIONS: usize = 128;
 
 /// Returns whether the request could write.
@@ -22,11 +24,14 @@ pub fn request(request: &Request) -> Result<bool, Error> {
     };
     require(size <= MAX_MESSAGE_BYTES, Error::MessageTooLarge { size, limit: MAX_MESSAGE_BYTES })?;
     let writes = operation(request, MAX_OPERATIONS)?;
+    let mut limited = writes;
     if let Request::RequestTxn(txn) = request {
+        // etcd takes any nested transaction for a write.
+        limited |= txn.success.iter().chain(&txn.failure).any(|op| matches!(op.request, Some(Request::RequestTxn(_))));
         footprint(&txn.success)?;
         footprint(&txn.failure)?;
     }
-    require(!writes || size <= MAX_WRITE_BYTES, Error::RequestTooLarge)?;
+    require(!limited || size + ENVELOPE_BYTES <= MAX_WRITE_BYTES, Error::RequestTooLarge)?;
     Ok(writes)
 }
 

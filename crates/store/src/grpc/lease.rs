@@ -35,12 +35,8 @@ impl Lease for Service {
         let (store, mut requests) = (self.store.clone(), request.into_inner());
         Ok(self.stream(|responses| async move {
             while let Some(LeaseKeepAliveRequest { id }) = requests.message().await? {
+                let ttl = store.renew(id).await?.unwrap_or(0);
                 let header = store.header(store.revision());
-                let ttl = {
-                    let mut leases = store.shared().leases.lock();
-                    // The clock is read under the lock, or this could renew a lease that the writer saw expire.
-                    leases.renew(id, Instant::now()).unwrap_or(0)
-                };
                 if responses.send(Ok(LeaseKeepAliveResponse { header, id, ttl })).await.is_err() {
                     break;
                 }
@@ -51,6 +47,7 @@ impl Lease for Service {
 
     async fn lease_time_to_live(&self, request: Request<LeaseTimeToLiveRequest>) -> Answer<LeaseTimeToLiveResponse> {
         let LeaseTimeToLiveRequest { id, keys } = request.into_inner();
+        self.store.catch_up().await?;
         let header = self.store.header(self.store.revision());
         let mut response = LeaseTimeToLiveResponse { header, id, ttl: -1, ..Default::default() };
         if let Some(lease) = self.store.shared().leases.lock().get(id) {
@@ -64,6 +61,7 @@ impl Lease for Service {
     }
 
     async fn lease_leases(&self, _: Request<LeaseLeasesRequest>) -> Answer<LeaseLeasesResponse> {
+        self.store.catch_up().await?;
         let header = self.store.header(self.store.revision());
         let leases = self.store.shared().leases.lock().ids().map(|id| LeaseStatus { id }).collect();
         Ok(Response::new(LeaseLeasesResponse { header, leases }))

@@ -10,12 +10,15 @@ use super::{Answer, Responses, Service};
 /// The etcd release whose behaviour the store follows. Below 3.5.13 kube-apiserver distrusts progress requests, and
 /// consistent lists bypass its cache.
 const ETCD_VERSION: &str = "3.5.16";
+const NO_HASHES: &str =
+    "this datastore has one copy of its data, and no hashes to compare; use `etcdctl endpoint status` for its revision";
 
 #[tonic::async_trait]
 impl Maintenance for Service {
     type SnapshotStream = Responses<SnapshotResponse>;
 
     async fn status(&self, _: Request<StatusRequest>) -> Answer<StatusResponse> {
+        self.store.catch_up_if_possible().await;
         let (shared, revision) = (self.store.shared(), self.store.revision());
         let size = shared.size_bytes.load(Relaxed) as i64;
         let alarm = shared.disk_full.load(Relaxed).then(|| format!("memberID:{} alarm:NOSPACE ", shared.identity));
@@ -29,7 +32,7 @@ impl Maintenance for Service {
             raft_index: revision.unsigned_abs(),
             raft_applied_index: revision.unsigned_abs(),
             raft_term: 1,
-            errors: Vec::from_iter(alarm),
+            errors: Vec::from_iter(alarm.or_else(|| shared.trouble.borrow().clone())),
             is_learner: false,
         }))
     }
@@ -55,10 +58,24 @@ impl Maintenance for Service {
     }
 
     async fn snapshot(&self, _: Request<SnapshotRequest>) -> Answer<Self::SnapshotStream> {
-        Err(Status::unimplemented("this datastore is SQLite, and has no snapshot in etcd's format"))
+        Err(Status::unimplemented("this datastore has no snapshots in etcd's format; use `coracle snapshot save`"))
     }
 
     async fn move_leader(&self, _: Request<MoveLeaderRequest>) -> Answer<MoveLeaderResponse> {
-        Err(Status::unimplemented("this datastore is SQLite, and has no other member to lead"))
+        Err(Status::unimplemented("this datastore has no leader to move; any of its servers may be stopped"))
+    }
+
+    async fn hash(&self, _: Request<Unread>) -> Answer<Unread> {
+        Err(Status::unimplemented(NO_HASHES))
+    }
+
+    async fn hash_kv(&self, _: Request<Unread>) -> Answer<Unread> {
+        Err(Status::unimplemented(NO_HASHES))
+    }
+
+    async fn downgrade(&self, _: Request<Unread>) -> Answer<Unread> {
+        Err(Status::unimplemented(
+            "this datastore has no etcd version to lower; run the release of coracle that you want",
+        ))
     }
 }

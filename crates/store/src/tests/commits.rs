@@ -10,7 +10,7 @@ use futures::poll;
 
 use super::*;
 use crate::backend::sqlite::Sqlite;
-use crate::backend::{Backend, Batch, Reader, Values, Writer};
+use crate::backend::{Backend, Batch, News, Reader, Values, Writer};
 use crate::change::Position;
 use crate::error::Error;
 use crate::state::Replay;
@@ -53,7 +53,7 @@ impl Values for Tapped<Box<dyn Writer>> {
 }
 
 impl Writer for Tapped<Box<dyn Writer>> {
-    fn begin(&mut self) -> Result<(), Error> {
+    fn begin(&mut self) -> Result<News, Error> {
         self.inner.begin()
     }
 
@@ -91,7 +91,7 @@ async fn tapped(settings: &'static str) -> (Server, Arc<Controls>) {
     let mut replay = Replay::default();
     let (sqlite, summary) = Sqlite::open(&database(&directory), &mut replay).unwrap();
     let backend = Arc::new(Tapped { inner: Tap { sqlite, settings }, controls: controls.clone() });
-    let store = Store::start(backend, replay.finish(summary, options.ring_bytes), options).unwrap();
+    let store = Store::start(backend, replay.finish(summary, options.ring_bytes), options, Vec::new()).unwrap();
     (Server::serve(store, directory).await, controls)
 }
 
@@ -208,6 +208,15 @@ async fn a_full_database_fails_the_whole_group_and_leaves_no_trace() {
     assert_eq!(server.restart().await.range(everything()).await, before);
 }
 
+fn count_changes(_: &crate::state::Shared, reader: &mut dyn Reader) -> Result<usize, Error> {
+    let mut count = 0;
+    reader.changes(1..=1000, &mut |_, _| {
+        count += 1;
+        ControlFlow::Continue(())
+    })?;
+    Ok(count)
+}
+
 #[tokio::test]
 async fn an_interrupted_compaction_revives_nothing_and_resumes() {
     for restart in [true, false] {
@@ -222,8 +231,14 @@ async fn an_interrupted_compaction_revives_nothing_and_resumes() {
             server = server.restart().await;
         }
         assert_eq!(server.range(everything()).await.count, 1);
-        until(|| rows(&database(&server.directory), "log") == 1).await;
-        assert_eq!(rows(&database(&server.directory), "payload"), 1);
+        patiently(async {
+            while server.store.read(count_changes).await.unwrap() > 1 {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        })
+        .await;
+        let directory = server.stop().await;
+        assert_eq!(["log", "payload"].map(|table| rows(&database(&directory), table)), [1, 1]);
     }
 }
 

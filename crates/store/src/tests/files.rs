@@ -9,6 +9,7 @@ use super::*;
 use crate::{EndpointError, OpenError};
 
 const FORMAT_1: &[u8] = include_bytes!("../../fixtures/format-1.db");
+const FORMAT_2: &[u8] = include_bytes!("../../fixtures/format-2.db");
 
 async fn refusal(content: &[u8], sql: &str) -> OpenError {
     let directory = directory();
@@ -23,11 +24,16 @@ async fn refusal(content: &[u8], sql: &str) -> OpenError {
     error
 }
 
-/// The fixture's history: a=1, a=2, b=leased (lease 7, 600 s), c=gone, delete c, then a compaction at 3.
+/// Each fixture's history: a=1, a=2, b=leased (lease 7, 600 s), c=gone, delete c, then a compaction at 3.
 #[tokio::test]
-async fn a_file_of_format_1_opens() {
+async fn a_file_of_each_format_opens_and_keeps_its_format() {
+    opens(FORMAT_1).await;
+    opens(FORMAT_2).await;
+}
+
+async fn opens(fixture: &[u8]) {
     let directory = directory();
-    fs::write(database(&directory), FORMAT_1).unwrap();
+    fs::write(database(&directory), fixture).unwrap();
     let server = Server::open(directory, Options::default()).await;
     let a = KeyValue { key: bytes("a"), value: bytes("2"), create_revision: 2, mod_revision: 3, version: 2, lease: 0 };
     let b =
@@ -37,12 +43,17 @@ async fn a_file_of_format_1_opens() {
     assert_eq!(server.store.stats().compacted, 3);
     server.leases().lease_revoke(LeaseRevokeRequest { id: 7 }).await.unwrap();
     assert_eq!((server.store.stats().revision, server.store.stats().keys), (7, 1));
+    server.compact(server.put("a", "3").await).await;
+    let server = server.restart().await;
+    assert_eq!(server.range(get("a")).await.kvs[0].value, "3");
+    let user_version = 60..64;
+    assert_eq!(fs::read(database(&server.stop().await)).unwrap()[user_version.clone()], fixture[user_version]);
 }
 
 #[tokio::test]
 async fn files_of_other_programs_and_newer_releases_are_refused_by_name() {
-    let newer = refusal(FORMAT_1, "PRAGMA user_version = 2").await;
-    assert!(matches!(newer, OpenError::NewerFormat { found: 2, supported: 1, .. }), "{newer}");
+    let newer = refusal(FORMAT_1, "PRAGMA user_version = 3").await;
+    assert!(matches!(newer, OpenError::NewerFormat { found: 3, supported: 2, .. }), "{newer}");
     let kine = refusal(b"", "PRAGMA journal_mode = WAL; CREATE TABLE kine (id INTEGER PRIMARY KEY)").await;
     assert!(matches!(kine, OpenError::Kine { .. }), "{kine}");
     let foreign = refusal(b"", "CREATE TABLE recipes (name)").await;

@@ -139,6 +139,11 @@ impl Model {
                 && (range.max_mod_revision == 0 || kv.mod_revision <= range.max_mod_revision)
                 && (range.max_create_revision == 0 || kv.create_revision <= range.max_create_revision)
         });
+        let bounds =
+            [range.min_mod_revision, range.max_mod_revision, range.min_create_revision, range.max_create_revision];
+        if range.limit > 0 && range.sort_order() == SortOrder::None && bounds == [0; 4] {
+            kvs.truncate(range.limit as usize + 1);
+        }
         kvs.sort_by(|a, b| {
             let (a, b) = if range.sort_order() == SortOrder::Descend { (b, a) } else { (a, b) };
             match range.sort_target() {

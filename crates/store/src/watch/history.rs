@@ -14,6 +14,8 @@ use crate::state::Shared;
 /// With these, one page holds a reader only briefly.
 const SCANNED_ROWS: usize = 10_000;
 const MATCHED_ROWS: usize = 1000;
+/// Each fetch may cross a network, and each value may be large.
+const ROWS_PER_FETCH: usize = 16;
 
 pub(super) struct Query {
     pub range: KeyRange,
@@ -53,21 +55,27 @@ fn read(shared: &Shared, reader: &mut dyn Reader, query: &Query, compacted: i64)
         Continue(())
     })?;
 
-    let mut value = |record: Record| -> Result<Bytes, Error> {
-        reader.values(&[record.position])?.pop().flatten().ok_or_else(|| Error::missing_value(record.revision()))
-    };
     let (mut events, mut size, mut last) = (Vec::new(), 0, 0);
-    for (key, record) in matched {
-        if size >= RESPONSE_BYTES && record.revision() > last {
-            return Ok(Page { events, through: last });
+    for matched in matched.chunks(ROWS_PER_FETCH) {
+        let previous = |(key, record): &(Bytes, Record)| {
+            let wanted = query.with_previous && record.revision() > compacted;
+            wanted.then(|| shared.state.read().index.get(key, record.revision() - 1)).flatten()
+        };
+        let previous: Vec<Option<Record>> = matched.iter().map(previous).collect();
+        let records = matched.iter().zip(&previous).flat_map(|((_, record), previous)| previous.iter().chain([record]));
+        let positions: Vec<_> = records.filter(|record| record.is_live()).map(|record| record.position).collect();
+        let mut values = reader.values(&positions)?.into_iter();
+        let mut value = |record: Record| values.next().flatten().ok_or_else(|| Error::missing_value(record.revision()));
+        for ((key, record), previous) in matched.iter().cloned().zip(previous) {
+            if size >= RESPONSE_BYTES && record.revision() > last {
+                return Ok(Page { events, through: last });
+            }
+            last = record.revision();
+            let previous = previous.map(|record| value(record).map(|value| (record, value))).transpose()?;
+            let event = to_event(key, record, if record.is_live() { value(record)? } else { Bytes::new() }, previous);
+            size += event.encoded_len();
+            events.push(event);
         }
-        last = record.revision();
-        let wanted = query.with_previous && last > compacted;
-        let previous = wanted.then(|| shared.state.read().index.get(&key, last - 1)).flatten();
-        let previous = previous.map(|record| value(record).map(|value| (record, value))).transpose()?;
-        let event = to_event(key, record, if record.is_live() { value(record)? } else { Bytes::new() }, previous);
-        size += event.encoded_len();
-        events.push(event);
     }
     Ok(Page { events, through })
 }

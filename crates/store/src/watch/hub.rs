@@ -41,6 +41,7 @@ pub struct Hub {
     routes: Routes<(StreamId, i64)>,
     mailboxes: HashMap<StreamId, Mailbox>,
     streams_opened: u64,
+    watches: usize,
 }
 
 impl Hub {
@@ -54,6 +55,7 @@ impl Hub {
             routes: Routes::new(),
             mailboxes: HashMap::new(),
             streams_opened: 0,
+            watches: 0,
         }
     }
 
@@ -62,7 +64,7 @@ impl Hub {
         (!self.routes.is_empty()).then_some(self.capacity)
     }
 
-    pub fn publish(&mut self, changes: &[Change], events: Option<Vec<Published>>) {
+    pub fn publish(&mut self, changes: &[&Change], events: Option<Vec<Published>>) {
         let Some(revision) = changes.last().map(|change| change.record.revision()) else { return };
         if let Some(events) = events {
             self.ring_bytes += events.iter().map(|event| event.bytes).sum::<usize>();
@@ -79,14 +81,22 @@ impl Hub {
         }
         self.revision.send_replace(revision);
         for change in changes {
-            for (stream, watch) in self.routes.of(&change.key) {
-                let Some(mailbox) = self.mailboxes.get_mut(stream) else { continue };
-                if mailbox.news.is_empty() {
-                    mailbox.wake.notify_one();
-                }
-                mailbox.news.entry(*watch).or_insert(change.record.revision());
-            }
+            tell(&mut self.mailboxes, self.routes.of(&change.key), change.record.revision());
         }
+    }
+
+    /// Moves on without the events between, for which every watcher must look in the database.
+    pub fn skip_to(&mut self, revision: i64) {
+        let next = self.revision.send_replace(revision) + 1;
+        self.ring.clear();
+        (self.ring_bytes, self.floor) = (0, revision);
+        if next <= revision {
+            self.routes.all().for_each(|watchers| tell(&mut self.mailboxes, watchers, next));
+        }
+    }
+
+    pub fn watches(&self) -> usize {
+        self.watches
     }
 
     pub(super) fn revision(&self) -> i64 {
@@ -109,10 +119,12 @@ impl Hub {
     }
 
     pub(super) fn subscribe(&mut self, stream: StreamId, watch: i64, range: &KeyRange) {
+        self.watches += 1;
         self.routes.insert(range, (stream, watch));
     }
 
     pub(super) fn unsubscribe(&mut self, stream: StreamId, watch: i64, range: &KeyRange) {
+        self.watches -= 1;
         self.routes.remove(range, (stream, watch));
         if let Some(mailbox) = self.mailboxes.get_mut(&stream) {
             mailbox.news.remove(&watch);
@@ -144,5 +156,15 @@ impl Hub {
             }
         }
         Some(Page { events, through: to })
+    }
+}
+
+fn tell(mailboxes: &mut HashMap<StreamId, Mailbox>, watchers: &[(StreamId, i64)], revision: i64) {
+    for (stream, watch) in watchers {
+        let Some(mailbox) = mailboxes.get_mut(stream) else { continue };
+        if mailbox.news.is_empty() {
+            mailbox.wake.notify_one();
+        }
+        mailbox.news.entry(*watch).or_insert(revision);
     }
 }

@@ -25,6 +25,11 @@ impl<T: Copy + PartialEq> Routes<T> {
         self.pieces.range::<[u8], _>((Unbounded, Included(key))).next_back().map_or(&[], |(_, watchers)| watchers)
     }
 
+    /// A watcher may be in several of the lists.
+    pub fn all(&self) -> impl Iterator<Item = &[T]> {
+        self.pieces.values().map(Vec::as_slice)
+    }
+
     /// The range must not be empty.
     pub fn insert(&mut self, range: &KeyRange, watcher: T) {
         for cut in cuts(range) {

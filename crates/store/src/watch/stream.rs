@@ -95,10 +95,14 @@ pub async fn serve(
                         notices_wanted = true;
                         notice.set(notice_due(revisions.clone(), 0, interval));
                     }
+                    session.store.catch_up_if_possible().await;
                     session.create(create).await?;
                 }
                 Some(RequestUnion::CancelRequest(cancel)) => session.cancel(cancel.watch_id, 0).await?,
-                Some(RequestUnion::ProgressRequest(_)) => session.progress_requested = true,
+                Some(RequestUnion::ProgressRequest(_)) => {
+                    session.store.catch_up_if_possible().await;
+                    session.progress_requested = true;
+                }
                 None => {}
             },
             () = wake.notified() => {}

@@ -1,20 +1,21 @@
 //! Creating, locking and checking the database file. An existing file is only read until it has proved to be ours.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use super::{connect, read_change, size_bytes};
+use super::rows::Format;
+use super::session::Common;
+use super::{connect, number, size_bytes, wal};
 use crate::backend::{Loader, Summary};
 use crate::error::{Error, OpenError};
 
-const FORMAT: i64 = 1;
-const APPLICATION_ID: i64 = 0x4352_434c; // "CRCL"
+const APPLICATION_ID: u32 = 0x4352_434c; // "CRCL"
 /// A typical 2 KiB object would have a 4 KiB page to itself.
-const PAGE_BYTES: i64 = 8192;
+pub const PAGE_BYTES: usize = 8192;
 /// Checking every page of a larger file would delay the start. Its log is still read whole.
 const FULL_CHECK_BYTES: u64 = 256 << 20;
 
@@ -50,7 +51,7 @@ fn resolve(given: &Path) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-pub fn open(given: &Path, loader: &mut dyn Loader) -> Result<(PathBuf, Lock, Summary), OpenError> {
+pub fn open(given: &Path, loader: &mut dyn Loader) -> Result<(Common, Lock, Summary), OpenError> {
     let io_error = |source| OpenError::Io { path: given.into(), source };
     let damaged = |reason: &str| OpenError::Damaged { path: given.into(), reason: reason.into() };
     let path = resolve(given).map_err(io_error)?;
@@ -73,23 +74,68 @@ pub fn open(given: &Path, loader: &mut dyn Loader) -> Result<(PathBuf, Lock, Sum
         Error::Damaged(reason) => damaged(&reason),
         other => io_error(io::Error::other(other)),
     };
-    let connection = connect(&path, OpenFlags::SQLITE_OPEN_READ_ONLY).map_err(failed)?;
-    if let Some(refusal) = refusal(&connection, &path).map_err(failed)? {
-        return Err(refusal);
+    if !is_ours(&path).map_err(io_error)? {
+        return Err(identify(path).map_err(failed)?);
     }
-    let summary = load(&connection, loader).map_err(failed)?;
-    Ok((path, lock, summary))
+    if let Some(reason) = hidden_damage(&path).map_err(io_error)? {
+        return Err(damaged(reason));
+    }
+    let connection = connect(&path).map_err(failed)?;
+    let format = match connection.query_row("PRAGMA user_version", [], |row| row.get(0)) {
+        Ok(found) if found > Format::NEWEST as i64 => {
+            return Err(OpenError::NewerFormat { path, found, supported: Format::NEWEST as i64 });
+        }
+        Ok(found) => Format::numbered(found).ok_or_else(|| damaged(&format!("there is no format {found}")))?,
+        Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {
+            return Err(OpenError::InUse { path });
+        }
+        Err(error) => return Err(failed(error.into())),
+    };
+    let summary = load(&connection, format, loader).map_err(failed)?;
+    Ok((Common::new(path, format), lock, summary))
+}
+
+/// Asks the header and not SQLite, which would recover another program's file if it opened it for writing.
+fn is_ours(path: &Path) -> io::Result<bool> {
+    let mut header = Vec::new();
+    File::open(path)?.take(72).read_to_end(&mut header)?;
+    Ok(header.starts_with(b"SQLite format 3\0") && header.get(68..) == Some(&APPLICATION_ID.to_be_bytes()))
+}
+
+fn identify(path: PathBuf) -> Result<OpenError, Error> {
+    let connection = Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    let tables = |names| number(&connection, &format!("SELECT count(*) FROM sqlite_schema WHERE name IN ({names})"));
+    if tables("'log', 'payload', 'lease', 'meta'")? == 4 {
+        return Err(Error::Damaged("its header is wrong".into()));
+    }
+    Ok(if tables("'kine'")? > 0 { OpenError::Kine { path } } else { OpenError::Foreign { path } })
+}
+
+/// What SQLite would pass over in silence.
+fn hidden_damage(path: &Path) -> io::Result<Option<&'static str>> {
+    let log = match File::open(sibling(path, "-wal")) {
+        Ok(log) if log.metadata()?.len() > 0 => log,
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        // An interrupted checkpoint can leave part of a page, but then the log has all of it.
+        _ => return Ok((fs::metadata(path)?.len() % PAGE_BYTES as u64 != 0).then_some("it ends within a page")),
+    };
+    // A crash can leave a commit that is not yet synced, and clients are about to see it.
+    if let Err(error) = log.sync_data() {
+        tracing::warn!(%error, "cannot sync the datastore's write-ahead log");
+    }
+    Ok(wal::is_damaged(log, PAGE_BYTES)?.then_some("its write-ahead log does not match its checksums"))
 }
 
 /// Builds the file aside, so that a crash never leaves half a database under the real name.
 fn create(path: &Path) -> io::Result<()> {
     let draft = sibling(path, ".new");
     private_file(&draft)?.set_len(0)?;
-    let connection = connect(&draft, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(io::Error::other)?;
-    let schema = include_str!("schema.sql");
+    let connection =
+        Connection::open_with_flags(&draft, OpenFlags::SQLITE_OPEN_READ_WRITE).map_err(io::Error::other)?;
+    let (schema, format) = (include_str!("schema.sql"), Format::NEWEST as i64);
     let script = format!(
         "PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = OFF;
-         PRAGMA synchronous = OFF; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};
+         PRAGMA synchronous = OFF; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {format};
          {schema}
          PRAGMA journal_mode = WAL;"
     );
@@ -103,32 +149,23 @@ fn create(path: &Path) -> io::Result<()> {
     )
 }
 
-fn refusal(connection: &Connection, path: &Path) -> Result<Option<OpenError>, Error> {
-    let number = |sql| connection.query_row(sql, [], |row| row.get::<_, i64>(0));
-    let path = path.to_owned();
-    if number("PRAGMA application_id")? != APPLICATION_ID {
-        let is_kine = number("SELECT count(*) FROM sqlite_schema WHERE name = 'kine'")? > 0;
-        return Ok(Some(if is_kine { OpenError::Kine { path } } else { OpenError::Foreign { path } }));
-    }
-    match number("PRAGMA user_version")? {
-        FORMAT => Ok(None),
-        found if found > FORMAT => Ok(Some(OpenError::NewerFormat { path, found, supported: FORMAT })),
-        found => Err(Error::Damaged(format!("there is no format {found}"))),
-    }
-}
-
-fn load(connection: &Connection, loader: &mut dyn Loader) -> Result<Summary, Error> {
+fn load(connection: &Connection, format: Format, loader: &mut dyn Loader) -> Result<Summary, Error> {
     let size_bytes = size_bytes(connection)?;
     if size_bytes <= FULL_CHECK_BYTES {
         let verdict: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
         if verdict != "ok" {
             return Err(Error::Damaged(verdict.replace('\n', " ")));
         }
+        let mut statement = connection.prepare("SELECT * FROM payload")?;
+        let mut rows = statement.query([])?;
+        while let Some(row) = rows.next()? {
+            format.value(row)?;
+        }
     }
     let (identity, compacted): (i64, i64) =
         connection.query_row("SELECT identity, compacted FROM meta", [], |row| Ok((row.get(0)?, row.get(1)?)))?;
 
-    connection.prepare("SELECT id, value FROM payload")?; // No value is read now, but the table must be there.
+    connection.prepare("SELECT id, value FROM payload")?; // In a large file too, the table must be there.
 
     let mut statement = connection.prepare("SELECT id, ttl FROM lease")?;
     let mut rows = statement.query([])?;
@@ -136,11 +173,11 @@ fn load(connection: &Connection, loader: &mut dyn Loader) -> Result<Summary, Err
         loader.lease(row.get(0)?, row.get(1)?);
     }
 
-    let mut statement = connection.prepare("SELECT id, key, created, version, lease FROM log ORDER BY id")?;
+    let mut statement = connection.prepare("SELECT * FROM log ORDER BY id")?;
     let mut rows = statement.query([])?;
     let mut complete_to = compacted.max(1);
     while let Some(row) = rows.next()? {
-        let (key, record) = read_change(row)?;
+        let (key, record) = format.change(row)?;
         if record.revision() > complete_to.saturating_add(1) {
             return Err(Error::Damaged(format!("revision {} is missing", complete_to + 1)));
         }

@@ -5,9 +5,10 @@ CREATE TABLE log (
     key BLOB NOT NULL,
     created INTEGER NOT NULL,
     version INTEGER NOT NULL, -- 0 is a deletion, which has no payload
-    lease INTEGER NOT NULL
+    lease INTEGER NOT NULL,
+    sum INTEGER NOT NULL
 ) STRICT;
-CREATE TABLE payload (id INTEGER PRIMARY KEY, value BLOB NOT NULL) STRICT;
+CREATE TABLE payload (id INTEGER PRIMARY KEY, value BLOB NOT NULL, sum INTEGER NOT NULL) STRICT;
 CREATE TABLE lease (id INTEGER PRIMARY KEY, ttl INTEGER NOT NULL) STRICT;
 CREATE TABLE meta (identity INTEGER NOT NULL, compacted INTEGER NOT NULL) STRICT;
 INSERT INTO meta VALUES (random() & 0x7fffffffffffffff | 1, -1);
