@@ -59,6 +59,7 @@ impl Child {
 pub(crate) struct Keeper {
     pub(crate) child: Child,
     pub(crate) pid: watch::Sender<Option<u32>>,
+    pub(crate) needs: watch::Receiver<bool>,
     pub(crate) board: Board,
     pub(crate) log: PathBuf,
     pub(crate) records: PathBuf,
@@ -86,7 +87,14 @@ impl Keeper {
             report = ChildReport { state: ChildState::Restarting, pid: None, last_exit: Some(failure), ..report };
             self.board.set_child(&report);
             report.restarts += 1;
-            self.child.stop.run_until_cancelled(backoff.sleep()).await;
+            let pause = async {
+                let mut needs = self.needs.clone();
+                backoff.sleep().await;
+                if !*needs.borrow() && needs.wait_for(|there| *there).await.is_ok() {
+                    backoff.reset();
+                }
+            };
+            self.child.stop.run_until_cancelled(pause).await;
         }
         self.board.set_child(&ChildReport { state: ChildState::Stopped, pid: None, ..report });
     }
@@ -131,7 +139,8 @@ fn command(process: &Process, records: &Path) -> Command {
     for (name, _) in std::env::vars_os() {
         // Settings may be secret, and systemd's variables are addressed to us alone.
         let text = name.to_string_lossy();
-        if ["CORACLE_", "K3S_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_"].iter().any(|prefix| text.starts_with(prefix)) {
+        let ours = ["CORACLE_", "K3S_", "PGPASSWORD", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_"];
+        if ours.iter().any(|prefix| text.starts_with(prefix)) {
             command.env_remove(name);
         }
     }

@@ -1,4 +1,4 @@
-//! The board, as metrics.
+//! The board and this process, as metrics.
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -29,5 +29,36 @@ impl Collector for Board {
             out.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&(count as i64))?;
         }
         Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct OwnProcess;
+
+impl Collector for OwnProcess {
+    fn encode(&self, mut out: DescriptorEncoder) -> std::fmt::Result {
+        /// USER_HZ, the unit of times in /proc.
+        const TICKS_PER_SECOND: f64 = 100.0;
+        let read = |name: &str| std::fs::read_to_string(format!("/proc/self/{name}")).unwrap_or_default();
+        let (status, stat) = (read("status"), read("stat"));
+        let number = |label: &str| {
+            status.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse::<i64>().ok())
+        };
+        let open = std::fs::read_dir("/proc/self/fd").ok().map(|entries| entries.count() as i64);
+        for (name, help, value) in [
+            ("process_resident_memory_bytes", "Memory in use, children aside.", number("VmRSS:").map(|kib| kib << 10)),
+            ("process_threads", "Threads.", number("Threads:")),
+            ("process_open_fds", "Open files and connections.", open),
+        ] {
+            if let Some(value) = value {
+                out.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
+            }
+        }
+        // User and system time are the 12th and 13th field after the program's name.
+        let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let ticks: f64 = after_name.skip(11).take(2).filter_map(|field| field.parse::<f64>().ok()).sum();
+        let help = "Processor time, children aside.";
+        let encoder = out.encode_descriptor("process_cpu_seconds", help, None, MetricType::Counter)?;
+        ConstCounter::new(ticks / TICKS_PER_SECOND).encode(encoder)
     }
 }

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::child::Keeper;
+use crate::metrics::OwnProcess;
 use crate::{Backoff, Board, Child, Process, Tier};
 
 #[derive(Debug, Default)]
@@ -42,6 +43,7 @@ impl Supervisor {
     pub fn new(logs: PathBuf, records: PathBuf, echo: bool) -> Self {
         let (board, mut metrics) = (Board::default(), Registry::with_prefix("coracle"));
         metrics.register_collector(Box::new(board.clone()));
+        metrics.register_collector(Box::new(OwnProcess));
         Self(Arc::new(Shared {
             logs,
             records,
@@ -72,12 +74,19 @@ impl Supervisor {
 
     /// Starts the process, and starts it again, alone and with back-off, whenever it exits.
     pub fn spawn(&self, process: Process) -> Child {
+        self.spawn_needing(process, watch::channel(true).1)
+    }
+
+    /// For a process that cannot run while `needs` is false. If it exits then, it starts again as soon as that
+    /// changes: not in vain before, and not a long back-off after.
+    pub fn spawn_needing(&self, process: Process, needs: watch::Receiver<bool>) -> Child {
         let stage = self.stage(process.tier);
         let log = process.log.clone().unwrap_or_else(|| self.0.logs.join(format!("{}.log", process.name)));
         let (pid, pid_seen) = watch::channel(None);
         let child = Child { wanted: watch::Sender::new(process), pid: pid_seen, stop: stage.stop.child_token() };
         let (board, records) = (self.0.board.clone(), self.0.records.clone());
-        stage.members.spawn(Keeper { child: child.clone(), pid, board, log, records, echo: self.0.echo }.run());
+        let keeper = Keeper { child: child.clone(), pid, needs, board, log, records, echo: self.0.echo };
+        stage.members.spawn(keeper.run());
         child
     }
 
@@ -206,6 +215,29 @@ mod tests {
         assert_eq!((report[1].state, report[1].restarts), (ChildState::Running, 0));
         supervisor.stop().await;
         assert!(!Path::new(&format!("/proc/{}", report[1].pid.unwrap())).exists());
+    }
+
+    #[tokio::test]
+    async fn a_child_that_lacks_what_it_needs_is_restarted_only_when_that_is_back() {
+        let dir = tempfile::tempdir().unwrap();
+        let (supervisor, needs) = (supervisor(dir.path()), watch::Sender::new(false));
+        let script = "echo >>starts; test -e back && exec sleep 60";
+        supervisor.spawn_needing(shell("a-needy", script, dir.path()), needs.subscribe());
+        supervisor.spawn(shell("b-clock", "exit 1", dir.path()));
+        let child = |place: usize| supervisor.board().report().processes.get(place).cloned();
+        until(|| child(0).is_some_and(|needy| needy.state == ChildState::Restarting)).await;
+        let mark = child(1).map_or(0, |clock| clock.restarts);
+        until(|| child(1).is_some_and(|clock| clock.restarts >= mark + 3)).await;
+        assert_eq!(std::fs::read_to_string(dir.path().join("starts")).unwrap(), "\n");
+        std::fs::write(dir.path().join("back"), "").unwrap();
+        needs.send_replace(true);
+        until(|| child(0).is_some_and(|needy| needy.state == ChildState::Running)).await;
+
+        let mut metrics = String::new();
+        prometheus_client::encoding::text::encode(&mut metrics, &supervisor.metrics().lock()).unwrap();
+        assert!(metrics.contains("coracle_child_restarts_total{name=\"a-needy\"} 1\n"), "{metrics}");
+        assert!(metrics.contains("\ncoracle_process_resident_memory_bytes "), "{metrics}");
+        supervisor.stop().await;
     }
 
     #[tokio::test]
