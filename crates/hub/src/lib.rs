@@ -24,6 +24,8 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 pub use dispatch::Dispatch;
+pub use identity::headers::token as bearer_token;
+pub use identity::{Reviews, User};
 use tokio::sync::watch;
 
 /// This hub's servers, by their supervisor addresses.

@@ -26,6 +26,7 @@ pub struct Reviews {
     /// By the token's hash.
     tokens: Cache<Vec<u8>, Option<Arc<User>>>,
     rights: Cache<(Arc<User>, String), bool>,
+    paths: Cache<(Arc<User>, &'static str), bool>,
     token_turns: Semaphore,
     right_turns: Semaphore,
 }
@@ -33,7 +34,14 @@ pub struct Reviews {
 impl Reviews {
     pub fn new(api: kube::Client) -> Self {
         let (token_turns, right_turns) = (Semaphore::new(AT_ONCE), Semaphore::new(AT_ONCE));
-        Self { api, tokens: Cache::default(), rights: Cache::default(), token_turns, right_turns }
+        Self {
+            api,
+            tokens: Cache::default(),
+            rights: Cache::default(),
+            paths: Cache::default(),
+            token_turns,
+            right_turns,
+        }
     }
 
     /// `None` for a token that is not valid.
@@ -66,11 +74,27 @@ impl Reviews {
         }
         let question =
             json!({"verb": "use", "group": "cluster.kubesphere.io", "resource": "clusters", "name": cluster});
-        let review: SubjectAccessReview =
-            serde_json::from_value(user.access_review(question)).map_err(|error| error.to_string())?;
-        let allowed = self.ask(&self.right_turns, review).await?.status.is_some_and(|status| status.allowed);
+        let allowed = self.allows(user.access_review(question)).await?;
         self.rights.put(key, allowed, if allowed { YES } else { NO });
         Ok(allowed)
+    }
+
+    /// Whether they may read a non-resource URL.
+    pub async fn may_get(&self, user: &Arc<User>, path: &'static str) -> Result<bool, String> {
+        let key = (Arc::clone(user), path);
+        if let Some(known) = self.paths.get(&key) {
+            return Ok(known);
+        }
+        let mut review = user.access_review(serde_json::Value::Null);
+        review["spec"]["nonResourceAttributes"] = json!({"verb": "get", "path": path});
+        let allowed = self.allows(review).await?;
+        self.paths.put(key, allowed, if allowed { YES } else { NO });
+        Ok(allowed)
+    }
+
+    async fn allows(&self, review: serde_json::Value) -> Result<bool, String> {
+        let review: SubjectAccessReview = serde_json::from_value(review).map_err(|error| error.to_string())?;
+        Ok(self.ask(&self.right_turns, review).await?.status.is_some_and(|status| status.allowed))
     }
 
     async fn ask<K>(&self, turns: &Semaphore, review: K) -> Result<K, String>
