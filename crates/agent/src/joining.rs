@@ -32,6 +32,7 @@ pub(crate) fn given_roots(settings: &AgentSettings) -> Result<Option<Vec<u8>>> {
 pub(crate) async fn join<'a>(
     settings: &'a AgentSettings,
     local: Option<LocalServer>,
+    may_start_alone: bool,
     components: &'a Components,
     supervisor: &'a Supervisor,
 ) -> Result<Joined<'a>> {
@@ -56,7 +57,7 @@ pub(crate) async fn join<'a>(
     let joiner = Joiner { enrolment, settings: settings.clone(), known: known.clone(), supervisor: supervisor.clone() };
     let mut first = joiner.clone().join().boxed();
     let mut is_alone = false;
-    let (membership, first) = match joiner.enrolment.remembered().filter(|_| local.is_none()) {
+    let (membership, first) = match joiner.enrolment.remembered().filter(|_| may_start_alone) {
         None => settled(first.await?),
         Some(remembered) => match tokio::time::timeout(PATIENCE, &mut first).await {
             Ok(found) => settled(found?),

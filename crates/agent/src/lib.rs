@@ -71,7 +71,18 @@ pub fn start<'a>(
     supervisor: &'a Supervisor,
 ) -> BoxFuture<'a, Result<()>> {
     // Boxed so that this crate compiles it, in parallel with the others, and not the binary.
-    async move { joining::join(settings, local, components, supervisor).await?.run().await }.boxed()
+    async move { joining::join(settings, local, local.is_none(), components, supervisor).await?.run().await }.boxed()
+}
+
+/// As [`start`], for a server's own node while that server does not answer yet. If the node has joined before, its
+/// runtime and its kubelet start from what it knew last.
+pub fn start_ahead<'a>(
+    settings: &'a AgentSettings,
+    local: LocalServer,
+    components: &'a Components,
+    supervisor: &'a Supervisor,
+) -> BoxFuture<'a, Result<()>> {
+    async move { joining::join(settings, Some(local), true, components, supervisor).await?.run().await }.boxed()
 }
 
 impl Joined<'_> {
