@@ -43,6 +43,10 @@ fn render(status: &Status) -> String {
         status.kubernetes_version,
         humantime::format_duration(Duration::from_secs(status.uptime_seconds))
     )];
+    lines.extend(status.summaries.iter().map(|(topic, line)| {
+        let mut letters = topic.chars();
+        format!("{}{}: {line}", letters.next().unwrap_or_default().to_uppercase(), letters.as_str())
+    }));
     lines.extend(status.report.waiting.iter().map(|wait| format!("Waiting, since {} s, for {wait}", wait.seconds)));
     lines.extend(status.report.warnings.iter().map(|warning| format!("Warning: {warning}")));
     let mut table = Table::new();

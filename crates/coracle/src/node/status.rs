@@ -1,5 +1,6 @@
 //! The socket on which a node says how it is: it writes one JSON object and hangs up.
 
+use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -31,6 +32,12 @@ pub struct Status {
     pub kubeconfig: Option<PathBuf>,
     #[serde(flatten)]
     pub report: Report,
+    /// Each of `facts` in words.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub summaries: BTreeMap<String, String>,
+    /// An object for each topic, such as the datastore. Last, since it takes every field that is left.
+    #[serde(flatten)]
+    pub facts: BTreeMap<String, serde_json::Value>,
 }
 
 pub(super) struct Reporter(Arc<AtomicBool>);
@@ -49,6 +56,8 @@ impl Reporter {
             data_dir: node.layout.root().to_owned(),
             kubeconfig: node.kubeconfig.clone(),
             report: Report::default(),
+            summaries: BTreeMap::new(),
+            facts: BTreeMap::new(),
         };
         let (started, began, board) = (Arc::new(AtomicBool::new(false)), Instant::now(), supervisor.board().clone());
         let reporter = Self(Arc::clone(&started));
@@ -59,6 +68,9 @@ impl Reporter {
                     continue;
                 };
                 (status.report, status.uptime_seconds) = (board.report(), began.elapsed().as_secs());
+                let facts = board.facts().into_iter();
+                (status.summaries, status.facts) =
+                    facts.map(|(topic, fact)| ((topic.clone(), fact.line), (topic, fact.fields))).unzip();
                 let running = status.report.processes.iter().all(|process| process.state == ChildState::Running);
                 status.ready = started.load(Ordering::Relaxed) && running && status.report.waiting.is_empty();
                 let json = serde_json::to_vec(&status).unwrap_or_default();
