@@ -2,6 +2,16 @@
 //!
 //! This crate moves rows and holds the one write lock. What the rows mean is the store's business.
 
+mod address;
+mod dial;
 mod log;
+mod mysql;
+mod patience;
+mod postgres;
+mod rows;
+mod tables;
+mod tls;
 
+pub use address::{Address, AddressError};
 pub use log::*;
+pub use tls::TlsFiles;
