@@ -51,6 +51,28 @@ async fn random_requests(pair: &mut Pair, seed: u64, steps: u64) -> Result<(), D
     pair.settle().await
 }
 
+/// Only a deletion without an end may share a transaction with a put that it covers.
+async fn one_key_changed_twice(pair: &mut Pair) -> Result<(), Difference> {
+    let start_revision = pair.revision() + 1;
+    let delete =
+        || RequestDeleteRange(DeleteRangeRequest { key: "twice".into(), range_end: "\0".into(), prev_kv: true });
+    for request in [
+        put("twice", "1"),
+        txn([delete(), put("twice", "2")]),
+        txn([put("twice", "3"), delete()]),
+        txn([put("twice", "4"), delete()]),
+        // Together larger than the ring, so that the watch below reads the database.
+        put("large", vec![0; 1400 << 10]),
+        put("large", vec![0; 1400 << 10]),
+        put("large", ""),
+    ] {
+        pair.ask(Ask::Kv(request)).await?;
+    }
+    let watch = WatchCreateRequest { key: "twice".into(), start_revision, prev_kv: true, ..Default::default() };
+    pair.ask(Ask::Watch(watch)).await?;
+    pair.settle().await
+}
+
 async fn operations_at_the_limit(pair: &mut Pair) -> Result<(), Difference> {
     let puts = |count| (0..count).map(|number| put(&format!("many/{number}"), ""));
     for count in [127, 128, 129] {
@@ -98,6 +120,8 @@ async fn sizes_at_the_limit(pair: &mut Pair) -> Result<(), Difference> {
 async fn answers_as_etcd_does(engine: Engine, seed: u64) {
     let mut pair = Pair::start(engine, &[]).await;
     random_requests(&mut pair, seed, STEPS * scale()).await.unwrap();
+    pair.close_watches().await.unwrap();
+    one_key_changed_twice(&mut pair).await.unwrap();
     operations_at_the_limit(&mut pair).await.unwrap();
     sizes_at_the_limit(&mut pair).await.unwrap();
     for refusal in REFUSALS {

@@ -70,7 +70,7 @@ impl<'a> Eval<'a> {
         for request in branch(txn, succeeded) {
             match request {
                 Request::RequestTxn(nested) => self.choose_path(nested, path, reads)?,
-                Request::RequestPut(put) => self.check_put(put)?,
+                Request::RequestPut(put) => self.check_kept(put).and_then(|()| self.check_lease(put))?,
                 Request::RequestRange(range) => reads.push(range.revision),
                 Request::RequestDeleteRange(_) => {}
             }
@@ -216,10 +216,14 @@ impl<'a> Eval<'a> {
         self.shared.state.read().index.get(key, i64::MAX)
     }
 
-    fn check_put(&self, request: &PutRequest) -> Result<(), Error> {
+    fn check_kept(&self, request: &PutRequest) -> Result<(), Error> {
         if (request.ignore_value || request.ignore_lease) && self.latest(&request.key).is_none() {
             return Err(Error::KeyNotFound);
         }
+        Ok(())
+    }
+
+    fn check_lease(&self, request: &PutRequest) -> Result<(), Error> {
         if request.lease != 0 && !self.lease_exists(request.lease) {
             return Err(Error::LeaseNotFound);
         }
@@ -227,7 +231,9 @@ impl<'a> Eval<'a> {
     }
 
     fn put(&mut self, request: &PutRequest) -> Result<PutResponse, Error> {
-        self.check_put(request)?;
+        // Outside a transaction etcd looks for the lease before the key.
+        self.check_lease(request)?;
+        self.check_kept(request)?;
         let previous = self.latest(&request.key);
         let needed = previous.filter(|_| request.prev_kv || request.ignore_value);
         let old = self.key_values(Vec::from_iter(needed.map(|record| (request.key.clone(), record))), self.base)?.pop();

@@ -116,12 +116,22 @@ impl Pair {
         self.latest_start = self.latest_start.max(start);
         self.watches.push_back(id);
         if self.watches.len() > MOST_WATCHES {
-            self.settle().await?;
-            for id in self.watches.drain(..MOST_WATCHES / 2).collect::<Vec<_>>() {
-                self.compare(&Ask::Cancel(id)).await?;
-            }
+            self.close_oldest(MOST_WATCHES / 2).await?;
         }
         Ok(())
+    }
+
+    async fn close_oldest(&mut self, count: usize) -> Result<(), Difference> {
+        self.settle().await?;
+        for id in self.watches.drain(..count).collect::<Vec<_>>() {
+            self.compare(&Ask::Cancel(id)).await?;
+        }
+        Ok(())
+    }
+
+    /// All but the one that sees every key.
+    pub async fn close_watches(&mut self) -> Result<(), Difference> {
+        self.close_oldest(self.watches.len()).await
     }
 
     /// Lets every watch catch up, and compares what each has heard.

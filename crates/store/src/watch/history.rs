@@ -58,7 +58,8 @@ fn read(shared: &Shared, reader: &mut dyn Reader, query: &Query, compacted: i64)
     let (mut events, mut size, mut last) = (Vec::new(), 0, 0);
     for matched in matched.chunks(ROWS_PER_FETCH) {
         let previous = |(key, record): &(Bytes, Record)| {
-            let wanted = query.with_previous && record.revision() > compacted;
+            // A key that one revision deletes and creates again has no previous value.
+            let wanted = query.with_previous && record.revision() > compacted && record.version != 1;
             wanted.then(|| shared.state.read().index.get(key, record.revision() - 1)).flatten()
         };
         let previous: Vec<Option<Record>> = matched.iter().map(previous).collect();

@@ -1,6 +1,6 @@
 //! One client's watch stream, which carries any number of watches.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -64,6 +64,8 @@ struct Session {
     watches: BTreeMap<i64, Watch>,
     /// The next revision to read, for each watch that may have events to send.
     behind: BTreeMap<i64, i64>,
+    /// Watches that compaction has ended. As in etcd, their IDs stay taken until the client cancels them.
+    ended: BTreeSet<i64>,
     next_watch_id: i64,
     progress_requested: bool,
 }
@@ -80,8 +82,9 @@ pub async fn serve(
         (hub.open(wake.clone()), hub.revisions())
     };
     let interval = store.options().progress_interval;
-    let (watches, behind) = (BTreeMap::new(), BTreeMap::new());
-    let mut session = Session { store, id, responses, watches, behind, next_watch_id: 0, progress_requested: false };
+    let (watches, behind, ended) = (BTreeMap::new(), BTreeMap::new(), BTreeSet::new());
+    let mut session =
+        Session { store, id, responses, watches, behind, ended, next_watch_id: 0, progress_requested: false };
     // A client that has finished asking still listens.
     let mut requests = pin!(requests.chain(futures::stream::pending()));
     let mut notice = pin!(notice_due(revisions.clone(), 0, interval));
@@ -174,29 +177,37 @@ impl Session {
     fn refusal(&self, request: &WatchCreateRequest, range: &KeyRange) -> Option<String> {
         if range.is_empty() {
             Some("mvcc: watcher range is empty".into())
-        } else if request.watch_id != 0 && self.watches.contains_key(&request.watch_id) {
+        } else if request.watch_id != 0 && self.is_taken(request.watch_id) {
             Some("mvcc: duplicate watch ID provided on the WatchStream".into())
-        } else if self.watches.len() >= MAX_WATCHES {
+        } else if self.watches.len() + self.ended.len() >= MAX_WATCHES {
             Some(format!("a stream carries at most {MAX_WATCHES} watches"))
         } else {
             None
         }
     }
 
+    fn is_taken(&self, id: i64) -> bool {
+        self.watches.contains_key(&id) || self.ended.contains(&id)
+    }
+
     fn unused_id(&mut self) -> i64 {
         loop {
             let id = self.next_watch_id;
             self.next_watch_id += 1;
-            if !self.watches.contains_key(&id) {
+            if !self.is_taken(id) {
                 return id;
             }
         }
     }
 
     async fn cancel(&mut self, id: i64, compact_revision: i64) -> Result<(), Status> {
-        let Some(watch) = self.watches.remove(&id) else { return Ok(()) };
-        self.behind.remove(&id);
-        self.store.shared().hub.lock().unsubscribe(self.id, id, &watch.range);
+        if let Some(watch) = self.watches.remove(&id) {
+            self.behind.remove(&id);
+            self.store.shared().hub.lock().unsubscribe(self.id, id, &watch.range);
+            self.ended.extend((compact_revision != 0).then_some(id));
+        } else if !self.ended.remove(&id) {
+            return Ok(());
+        }
         let revision = if compact_revision == 0 { self.store.revision() } else { 0 };
         self.send(WatchResponse { canceled: true, compact_revision, ..self.response(id, revision) }).await
     }

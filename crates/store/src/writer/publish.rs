@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::WriterThread;
 use crate::backend::{Batch, Summary};
-use crate::change::{Change, Position};
+use crate::change::{Change, Position, Record};
 use crate::compaction::Sweep;
 use crate::state::Replay;
 use crate::watch::{Published, to_event};
@@ -77,7 +77,8 @@ impl WriterThread {
         let mut room = self.shared.hub.lock().room()?;
         let mut events = Vec::with_capacity(changes.len().min(CHANGES_PER_FETCH));
         for changes in changes.chunks(CHANGES_PER_FETCH) {
-            let records = changes.iter().flat_map(|change| change.previous.into_iter().chain([change.record]));
+            let previous: Vec<_> = changes.iter().map(|change| self.before_its_revision(change)).collect();
+            let records = previous.iter().flatten().copied().chain(changes.iter().map(|change| change.record));
             let mut wanted: Vec<Position> = records
                 .filter(|record| record.is_live() && own.value(record.position).is_none())
                 .map(|record| record.position)
@@ -87,7 +88,7 @@ impl WriterThread {
             let found = if wanted.is_empty() { Vec::new() } else { self.database.values(&wanted).ok()? };
             let fetched: HashMap<Position, Option<Bytes>> = wanted.into_iter().zip(found).collect();
             let value = |position: Position| own.value(position).or_else(|| fetched.get(&position)?.as_ref()).cloned();
-            for Change { key, record, previous, .. } in changes {
+            for (Change { key, record, .. }, previous) in changes.iter().zip(&previous) {
                 let current = if record.is_live() { value(record.position)? } else { Bytes::new() };
                 let previous = match previous {
                     Some(previous) => Some((*previous, value(previous.position)?)),
@@ -99,6 +100,13 @@ impl WriterThread {
             }
         }
         Some(events)
+    }
+
+    /// As in etcd, an event's previous value is never one from its own revision.
+    fn before_its_revision(&self, change: &Change) -> Option<Record> {
+        let revision = change.record.revision();
+        let earlier = change.previous?.revision() < revision;
+        if earlier { change.previous } else { self.shared.state.read().index.get(&change.key, revision - 1) }
     }
 
     /// Swaps the memory's picture for one that was loaded anew. Watchers go on from the database, if it still has
