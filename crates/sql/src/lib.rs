@@ -10,6 +10,8 @@ mod patience;
 mod postgres;
 mod rows;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod tls;
 
 pub use address::{Address, AddressError};

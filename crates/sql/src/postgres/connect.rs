@@ -215,7 +215,8 @@ async fn set_up(client: &Client, options: &PostgresOptions) -> Result<(), Error>
          SET statement_timeout = 0; SET lock_timeout = {}; SET idle_in_transaction_session_timeout = {};
          SET tcp_keepalives_idle = {}; SET tcp_keepalives_interval = 1; SET tcp_user_timeout = {};
          SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
-         SELECT set_config('idle_session_timeout', '0', false) WHERE current_setting('idle_session_timeout', true) <> '0'",
+         SELECT set_config('idle_session_timeout', '0', false)
+           WHERE current_setting('idle_session_timeout', true) <> '0'",
         LOCK.as_millis(),
         SILENT_HOLDER.as_millis(),
         PROBE_AFTER.as_secs(),

@@ -1,7 +1,7 @@
 //! The log in PostgreSQL.
 //!
 //! The write lock is an advisory lock that lasts as long as a transaction. Each statement sees what was committed
-//! before it began, so the one sent right behind the lock's is fresh. PostgreSQL shows a commit only once it is durable.
+//! before it began, so the one sent right behind the lock's is fresh. PostgreSQL shows only durable commits.
 
 mod connect;
 mod errors;
