@@ -20,7 +20,7 @@ mod value;
 
 pub use extra_args::{Args, ExtraArg, ExtraArgs};
 pub use file::read_text;
-pub use flags::{AgentFlags, Role, ServerFlags, command, reference};
+pub use flags::{AgentFlags, Remembered, Role, ServerFlags, SnapshotFlags, command, reference};
 pub use layout::{Layout, Program};
 pub use problems::Problems;
 pub use resolve::{Env, Resolved, Setting, Source, Value};

@@ -33,6 +33,8 @@ enum Command {
     Ctr(commands::clients::Args),
     /// Manage the tokens that machines join with
     Token(commands::token::Args),
+    /// Back up the datastore, and restore it
+    Snapshot(commands::snapshot::Args),
     /// Reach many clusters behind this one's address
     Hub(commands::hub::Args),
     /// Show the effective settings and where each came from
@@ -78,6 +80,7 @@ fn run() -> Result<ExitCode> {
         Command::Kubectl(_) => commands::clients::kubectl(),
         Command::Ctr(_) => commands::clients::ctr(),
         Command::Token(args) => commands::token::run(args),
+        Command::Snapshot(args) => commands::snapshot::run(args),
         Command::Hub(args) => commands::hub::run(args),
         Command::Config(args) => commands::config::run(args),
         Command::Killall(args) => commands::killall::run(args),

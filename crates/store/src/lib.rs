@@ -13,6 +13,7 @@ mod grpc;
 mod index;
 mod lease;
 mod metrics;
+pub mod restore;
 mod state;
 mod store;
 #[cfg(test)]

@@ -17,7 +17,7 @@ fn add_flags(command: Command, role: Role) -> Command {
     command.args(args)
 }
 
-fn arg(flag: &Flag, program: Program) -> Arg {
+pub(super) fn arg(flag: &Flag, program: Program) -> Arg {
     let arg = Arg::new(flag.name)
         .long(flag.name)
         .short(flag.short)

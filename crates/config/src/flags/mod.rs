@@ -3,10 +3,12 @@
 
 mod command;
 mod reference;
+mod snapshot;
 mod table;
 
 pub use command::{AgentFlags, ServerFlags, command};
 pub use reference::reference;
+pub use snapshot::{Remembered, SnapshotFlags};
 
 use crate::value::choices;
 use crate::{Program, Resolved};

@@ -1,6 +1,6 @@
 //! Every flag, once. To turn a feature on, delete its `.not_yet(…)` and read the flag in `settings`.
 
-use super::Availability::{self, Gone, NotYet};
+use super::Availability::{Gone, NotYet};
 use super::{Flag, Group, Kind, Role, Variable};
 use crate::settings::DNS_ADDRESS_NUMBER;
 use crate::{Program, Ranges, Resolved};
@@ -48,9 +48,7 @@ const fn arguments(name: &'static str, help: &'static str) -> Flag {
 
 const OWN_CONTAINERD: &str = "leave it out to use the managed containerd";
 const IMAGE_ARCHIVES: &str = "put image archives in agent/images in the data directory";
-const COPY_TO_BACK_UP: &str = "back up by copying the data directory of a stopped server";
 const NO_CLOUD_CONTROLLER: &str = "leave it out, since no cloud controller runs";
-const SQLITE_OR_ETCD: Availability = NotYet("leave it out to use SQLite, or give the URLs of an etcd");
 
 const GENERAL: &[Flag] = &[
     text("config", "FILE", "Settings file; FILE.d/*.yaml is read after it")
@@ -217,17 +215,16 @@ const CLUSTER: &[Flag] = &[
         .env("CLUSTER_RESET")
         .not_yet("bring enough of the members back for a quorum"),
     text("cluster-reset-restore-path", "FILE", "Snapshot to restore with --cluster-reset")
-        .not_yet("restore a copy of the data directory"),
+        .not_yet("use `coracle snapshot restore`"),
     switch("secrets-encryption", "Encrypt Secrets in the datastore"),
     text("secrets-encryption-provider", "NAME", "Cipher for Secrets: aescbc or secretbox").default("aescbc"),
     comma_text(
         "datastore-endpoint",
         "URL",
-        "sqlite://PATH, or the URLs of an etcd; SQLite in the data directory if unset",
+        "sqlite://PATH, postgres://…, mysql://…, or the URLs of an etcd; SQLite in the data directory if unset",
     )
     .env("DATASTORE_ENDPOINT")
-    .secret()
-    .except(&[("postgres://", SQLITE_OR_ETCD), ("postgresql://", SQLITE_OR_ETCD), ("mysql://", SQLITE_OR_ETCD)]),
+    .secret(),
     text("datastore-cafile", "FILE", "CA of the datastore").env("DATASTORE_CAFILE"),
     text("datastore-certfile", "FILE", "Client certificate for the datastore").env("DATASTORE_CERTFILE"),
     text("datastore-keyfile", "FILE", "Key of that certificate").env("DATASTORE_KEYFILE"),
@@ -275,50 +272,39 @@ const PARTS: &[Flag] = &[
         .not_yet("leave it out, since the system pulls no image"),
     text("helm-job-image", "IMAGE", "Image that installs charts").not_yet("install charts with helm"),
     switch("embedded-registry", "Share images between nodes").not_yet(IMAGE_ARCHIVES),
-    switch("supervisor-metrics", "Serve this process's metrics").not_yet("scrape kube-apiserver and the kubelet"),
+    switch("supervisor-metrics", "Add Coracle's own metrics to /metrics on the supervisor's port"),
 ];
-
-const fn backup(flag: Flag) -> Flag {
-    flag.not_yet(COPY_TO_BACK_UP)
-}
 
 const ETCD: &[Flag] = &[
     switch("etcd-expose-metrics", "Serve etcd's metrics beyond loopback"),
-    switch("etcd-disable-snapshots", "Take no scheduled snapshots"),
-    backup(text("etcd-snapshot-name", "NAME", "Start of each snapshot's name").default("etcd-snapshot")),
-    backup(text("etcd-snapshot-schedule-cron", "CRON", "When to take snapshots").default("0 */12 * * *")),
-    backup(text("etcd-snapshot-retention", "COUNT", "Snapshots to keep").default("5")),
-    backup(text("etcd-snapshot-dir", "DIR", "Where snapshots are kept")),
-    backup(switch("etcd-snapshot-compress", "Compress snapshots")),
-    backup(text("etcd-snapshot-reconcile-interval", "DURATION", "How often snapshots are listed").default("10m")),
-    backup(switch("etcd-s3", "Copy snapshots to S3")),
-    backup(text("etcd-s3-endpoint", "HOST", "S3 endpoint").default("s3.amazonaws.com")),
-    backup(text("etcd-s3-endpoint-ca", "FILE", "CA of the S3 endpoint")),
-    backup(switch("etcd-s3-skip-ssl-verify", "Do not verify the S3 endpoint's certificate")),
-    backup(
-        text("etcd-s3-access-key", "KEY", "S3 access key").variable(Variable::Ambient("AWS_ACCESS_KEY_ID")).secret(),
-    ),
-    backup(
-        text("etcd-s3-secret-key", "KEY", "S3 secret key")
-            .variable(Variable::Ambient("AWS_SECRET_ACCESS_KEY"))
-            .secret(),
-    ),
-    backup(
-        text("etcd-s3-session-token", "TOKEN", "S3 session token")
-            .variable(Variable::Ambient("AWS_SESSION_TOKEN"))
-            .secret(),
-    ),
-    backup(text("etcd-s3-bucket", "NAME", "S3 bucket")),
-    backup(
-        text("etcd-s3-bucket-lookup-type", "TYPE", "How the bucket is addressed: auto, dns or path").default("auto"),
-    ),
-    backup(text("etcd-s3-region", "REGION", "S3 region").default("us-east-1")),
-    backup(text("etcd-s3-folder", "FOLDER", "Folder in the bucket")),
-    backup(text("etcd-s3-retention", "COUNT", "Snapshots to keep in S3").default("5")),
-    backup(text("etcd-s3-proxy", "URL", "Proxy for S3").secret()),
-    backup(text("etcd-s3-config-secret", "NAME", "Secret in kube-system that holds the S3 settings")),
-    backup(switch("etcd-s3-insecure", "Reach S3 over plain HTTP")),
-    backup(text("etcd-s3-timeout", "DURATION", "Time limit of an S3 request").default("5m")),
+    switch("etcd-disable-snapshots", "Take no scheduled snapshots, of whichever datastore"),
+    text("etcd-snapshot-name", "NAME", "Start of each snapshot's name").default("etcd-snapshot"),
+    text("etcd-snapshot-schedule-cron", "CRON", "When to take snapshots: cron, @daily or @every 6h")
+        .default("0 */12 * * *"),
+    text("etcd-snapshot-retention", "COUNT", "Snapshots to keep of each name and node; 0 keeps all").default("5"),
+    text("etcd-snapshot-dir", "DIR", "Where snapshots are kept; server/db/snapshots in the data directory if unset"),
+    switch("etcd-snapshot-compress", "Compress snapshots harder; they are always compressed"),
+    text("etcd-snapshot-reconcile-interval", "DURATION", "How often the clock is compared with the schedule")
+        .default("10m"),
+    switch("etcd-s3", "Copy snapshots to S3"),
+    text("etcd-s3-endpoint", "HOST", "S3 endpoint").default("s3.amazonaws.com"),
+    text("etcd-s3-endpoint-ca", "FILE", "CA of the S3 endpoint"),
+    switch("etcd-s3-skip-ssl-verify", "Do not verify the S3 endpoint's certificate"),
+    text("etcd-s3-access-key", "KEY", "S3 access key").variable(Variable::Ambient("AWS_ACCESS_KEY_ID")).secret(),
+    text("etcd-s3-secret-key", "KEY", "S3 secret key").variable(Variable::Ambient("AWS_SECRET_ACCESS_KEY")).secret(),
+    text("etcd-s3-session-token", "TOKEN", "S3 session token")
+        .variable(Variable::Ambient("AWS_SESSION_TOKEN"))
+        .secret(),
+    text("etcd-s3-bucket", "NAME", "S3 bucket"),
+    text("etcd-s3-bucket-lookup-type", "TYPE", "How the bucket is addressed: auto, dns or path").default("auto"),
+    text("etcd-s3-region", "REGION", "S3 region").default("us-east-1"),
+    text("etcd-s3-folder", "FOLDER", "Folder in the bucket"),
+    text("etcd-s3-retention", "COUNT", "Snapshots to keep in S3")
+        .derived("as --etcd-snapshot-retention", |resolved| resolved.text("etcd-snapshot-retention").map(Into::into)),
+    text("etcd-s3-proxy", "URL", "Proxy for S3").secret(),
+    text("etcd-s3-config-secret", "NAME", "Secret in kube-system that holds the S3 settings"),
+    switch("etcd-s3-insecure", "Reach S3 over plain HTTP"),
+    text("etcd-s3-timeout", "DURATION", "Time limit of an S3 request").default("5m"),
 ];
 
 const REMOVED: &[Flag] = &[

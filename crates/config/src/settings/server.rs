@@ -73,6 +73,7 @@ impl ServerSettings {
         }
         Self {
             datastore: datastore(reader, &layout),
+            snapshots: super::snapshots::read(reader, &layout),
             kubeconfig: kubeconfig(reader),
             disabled: disabled(reader),
             hub: hub(reader),
@@ -143,6 +144,7 @@ fn listen(reader: &mut Reader, node: &Node, network: &ClusterNetwork) -> Listen 
         advertise_address: reader.one("advertise-address", reachable_address).or(own_address),
         advertise_port,
         tls_sans: last_of_each(reader.all("tls-san", str::parse), Clone::clone),
+        supervisor_metrics: reader.on("supervisor-metrics"),
     }
 }
 
@@ -178,7 +180,7 @@ fn datastore(reader: &mut Reader, layout: &Layout) -> Datastore {
         for name in ["datastore-cafile", "datastore-certfile"] {
             if reader.is_set(name) {
                 reader
-                    .complain(name, "SQLite has no use for it; leave it out, or give an etcd as --datastore-endpoint");
+                    .complain(name, "SQLite has no use for it; leave it out, or give another --datastore-endpoint");
             }
         }
     }

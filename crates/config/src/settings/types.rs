@@ -38,6 +38,7 @@ pub struct ServerSettings {
     pub network: ClusterNetwork,
     pub control_plane: ControlPlane,
     pub datastore: Datastore,
+    pub snapshots: super::Snapshots,
     pub kubeconfig: KubeconfigOutput,
     pub disabled: Disabled,
     /// `--agent-token`, or the text of its file; trimmed.
@@ -210,6 +211,8 @@ pub struct Listen {
     pub advertise_address: Option<IpAddr>,
     pub advertise_port: u16,
     pub tls_sans: Vec<San>,
+    /// `/metrics` on the supervisor's port includes ours.
+    pub supervisor_metrics: bool,
 }
 
 choices! {

@@ -21,8 +21,8 @@ fn no_flag_is_silently_ignored() {
     };
     for role in [Role::Server, Role::Agent] {
         let untouched = outcome(role, "");
-        // The first is an input to the rest, and the second turns off what does not run anyway.
-        for flag in flags(role).filter(|flag| !["config", "etcd-disable-snapshots"].contains(&flag.name)) {
+        // The settings file is an input to the rest.
+        for flag in flags(role).filter(|flag| flag.name != "config") {
             let values = if flag.kind == Kind::Switch { &["true", "false"][..] } else { &["7"] };
             let matters = values.iter().any(|value| outcome(role, &format!("--{}={value}", flag.name)) != untouched);
             assert!(matters, "--{} neither changes a setting nor is refused", flag.name);

@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, watch};
 use super::{BootstrapError, Bootstrapper, Shelf};
 use crate::Datastore;
 
-const NOTE: &str = "/coracle/token-rotation/v1";
+pub const NOTE: &str = "/coracle/token-rotation/v1";
 /// Shorter than the patience of the command that asks.
 const PATIENCE: Duration = Duration::from_secs(8);
 

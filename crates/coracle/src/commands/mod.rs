@@ -9,6 +9,7 @@ pub mod killall;
 pub mod packet_server;
 pub mod sandbox;
 pub mod server;
+pub mod snapshot;
 pub mod status;
 pub mod store;
 pub mod token;

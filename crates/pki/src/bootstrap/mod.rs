@@ -104,6 +104,11 @@ impl Bootstrap {
         Ok(())
     }
 
+    /// Whether this has a key that `other` lacks, or has differently. Passwords do not count.
+    pub fn contradicts(&self, other: &Self) -> bool {
+        self.0.iter().any(|(name, own)| name != PASSWD && other.get(name) != Some(&own.content))
+    }
+
     /// Whether [`complete`](Self::complete) would have to make an authority.
     pub fn lacks_an_authority(&self) -> bool {
         Ca::ALL.iter().any(|ca| !self.0.contains_key(ca.bootstrap_name()))

@@ -30,7 +30,7 @@ impl Drop for Lock {
     }
 }
 
-fn sibling(path: &Path, suffix: &str) -> PathBuf {
+pub fn sibling(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
     name.into()
@@ -52,8 +52,13 @@ fn resolve(given: &Path) -> io::Result<PathBuf> {
 }
 
 pub fn open(given: &Path, loader: &mut dyn Loader) -> Result<(Common, Lock, Summary), OpenError> {
+    let (path, lock) = lock(given)?;
+    let (common, summary) = check(given, path, loader)?;
+    Ok((common, lock, summary))
+}
+
+pub fn lock(given: &Path) -> Result<(PathBuf, Lock), OpenError> {
     let io_error = |source| OpenError::Io { path: given.into(), source };
-    let damaged = |reason: &str| OpenError::Damaged { path: given.into(), reason: reason.into() };
     let path = resolve(given).map_err(io_error)?;
     let lock = private_file(&sibling(&path, ".lock")).map_err(io_error)?;
     let lock = match lock.try_lock() {
@@ -61,6 +66,13 @@ pub fn open(given: &Path, loader: &mut dyn Loader) -> Result<(Common, Lock, Summ
         Err(TryLockError::WouldBlock) => return Err(OpenError::InUse { path }),
         Err(TryLockError::Error(source)) => return Err(io_error(source)),
     };
+    Ok((path, lock))
+}
+
+/// Under the lock. Creates the file if it is missing.
+pub fn check(given: &Path, path: PathBuf, loader: &mut dyn Loader) -> Result<(Common, Summary), OpenError> {
+    let io_error = |source| OpenError::Io { path: given.into(), source };
+    let damaged = |reason: &str| OpenError::Damaged { path: given.into(), reason: reason.into() };
     match fs::metadata(&path) {
         Ok(file) if file.len() == 0 => return Err(damaged("the file is empty")),
         Ok(_) => {}
@@ -92,7 +104,7 @@ pub fn open(given: &Path, loader: &mut dyn Loader) -> Result<(Common, Lock, Summ
         Err(error) => return Err(failed(error.into())),
     };
     let summary = load(&connection, format, loader).map_err(failed)?;
-    Ok((Common::new(path, format), lock, summary))
+    Ok((Common::new(path, format), summary))
 }
 
 /// Asks the header and not SQLite, which would recover another program's file if it opened it for writing.
@@ -127,7 +139,7 @@ fn hidden_damage(path: &Path) -> io::Result<Option<&'static str>> {
 }
 
 /// Builds the file aside, so that a crash never leaves half a database under the real name.
-fn create(path: &Path) -> io::Result<()> {
+pub fn create(path: &Path) -> io::Result<()> {
     let draft = sibling(path, ".new");
     private_file(&draft)?.set_len(0)?;
     let connection =

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod file;
+pub mod restore;
 mod room;
 mod rows;
 mod session;

@@ -1,0 +1,95 @@
+//! `coracle snapshot`: backups of any datastore, restorable into any other.
+
+mod listing;
+mod restore;
+mod subject;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use coracle_backup::Bucket;
+use coracle_server::snapshots::label;
+use subject::{Options, Subject};
+
+use super::print;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Take a snapshot now; with --retention, prune afterwards
+    Save(Options),
+    /// List the snapshots on this machine and in S3
+    #[command(visible_alias = "ls", alias = "l")]
+    List {
+        #[arg(long, short, value_name = "FORMAT", default_value = "table")]
+        output: listing::Format,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Delete this node's snapshots of one --name, but for the newest
+    Prune(Options),
+    /// Put a snapshot in the datastore of a stopped server, or of a new one
+    Restore(restore::Args),
+}
+
+#[tokio::main]
+pub async fn run(args: Args) -> Result<ExitCode> {
+    match args.command {
+        Command::Save(options) => save(&Subject::find(options)?).await?,
+        Command::List { output, options } => list(&Subject::find(options)?, output).await?,
+        Command::Prune(options) => {
+            let subject = Subject::find(options)?;
+            if prune(&subject, subject.bucket().await?.as_ref()).await? == 0 {
+                let (name, node) = (subject.name(), subject.node());
+                eprintln!("No snapshot named {name} of {node} is beyond the retention. --name picks others.");
+            }
+        }
+        Command::Restore(args) => restore::run(args).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn save(subject: &Subject) -> Result<()> {
+    let (label, harder) = (label(subject.name(), &subject.node()), subject.settings.snapshots.compress_harder);
+    let entry = subject.source()?.save(&subject.directory(), &label, harder).await?;
+    print(format!("Saved revision {} as {}\n", entry.header.revision, entry.location))?;
+    let not_copied = "the snapshot is on this machine, but not in S3";
+    let bucket = subject.bucket().await.context(not_copied)?;
+    if let Some(bucket) = &bucket {
+        bucket.upload(&entry).await.context(not_copied)?;
+        print(format!("Copied it to {}\n", bucket.location(&entry.file_name)))?;
+    }
+    if ["etcd-snapshot-retention", "etcd-s3-retention"].iter().any(|name| subject.flags.given(name).is_some()) {
+        prune(subject, bucket.as_ref()).await?;
+    }
+    Ok(())
+}
+
+async fn list(subject: &Subject, format: listing::Format) -> Result<()> {
+    let mut entries = subject.directory().list()?;
+    let remote = match subject.bucket().await {
+        Ok(Some(bucket)) => bucket.list().await.map_err(Into::into),
+        other => other.map(|_| Vec::new()),
+    };
+    // What is on the disk is worth seeing also while S3 is out of reach.
+    let outcome = remote.map(|remote| entries.extend(remote));
+    print(listing::render(&entries, format)?)?;
+    outcome.context("those in S3 are not listed")
+}
+
+async fn prune(subject: &Subject, bucket: Option<&Bucket>) -> Result<usize> {
+    let (name, node) = (subject.name(), subject.node());
+    let report = |deleted: Vec<coracle_backup::Entry>| {
+        deleted.iter().try_for_each(|entry| print(format!("Deleted {}\n", entry.location))).map(|()| deleted.len())
+    };
+    let mut count = report(subject.directory().prune(name, &node, subject.settings.snapshots.retention)?)?;
+    if let Some(bucket) = bucket {
+        count += report(bucket.prune(name, &node).await?)?;
+    }
+    Ok(count)
+}
