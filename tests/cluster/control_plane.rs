@@ -157,3 +157,13 @@ fn the_bundled_clients_and_status_need_no_arguments() {
     assert_mentions(&host.logs(), &["The cluster is ready", "coracle kubectl get nodes"]);
     assert!(host.logs().lines().count() < 20, "{}", host.logs());
 }
+
+#[test]
+fn status_and_metrics_describe_sqlite() {
+    let cluster = shared();
+    let datastore = &cluster.host("server-1").status()["datastore"];
+    assert_eq!(datastore["kind"], "sqlite");
+    assert!(datastore["keys"].as_u64().is_some_and(|keys| keys > 100), "{datastore}");
+    let metrics = cluster.kubectl(&["get", "--raw", "/v1-coracle/metrics"]);
+    assert!(metrics.contains("\ncoracle_store_writable 1\n"), "{metrics}");
+}

@@ -176,7 +176,7 @@ fn a_deletion_that_nobody_saw_still_counts(first: &Host, second: &Host, third: &
 fn split_roles_serve_an_agent_and_follow_a_rotated_token() {
     let cluster = Sandbox::bare("split", &["--servers=2", "--agents=1"]);
     let [storage, api, agent] = &["server-1", "server-2", "agent-1"].map(|name| cluster.host(name));
-    let both = "--disable-agent --supervisor-port=9345 --egress-selector-mode=cluster";
+    let both = "--disable-agent --supervisor-port=9345 --egress-selector-mode=cluster --supervisor-metrics";
     let children = |host: &Host| -> Vec<Value> {
         host.status()["processes"].as_array().unwrap().iter().map(|child| child["name"].clone()).collect()
     };
@@ -192,6 +192,11 @@ fn split_roles_serve_an_agent_and_follow_a_rotated_token() {
     assert_eq!(api.status()["warnings"], serde_json::json!([]));
     assert_eq!(storage.sh("kubectl get --raw /api/v1/nodes/agent-1/proxy/healthz"), "ok");
     assert_eq!(endpoints(storage), Ok(api.address().to_string()));
+    assert_eq!(storage.status()["datastore"]["kind"], "managed-etcd");
+    for host in [api, storage] {
+        let metrics = host.sh("kubectl --server https://127.0.0.1:9345 get --raw /metrics");
+        assert!(metrics.contains("\ncoracle_child_running{") && !metrics.contains("\napiserver_"), "{metrics}");
+    }
 
     let opens = |host: &Host, password: &str| {
         status_of(host, &format!("server:{password}"), "https://127.0.0.1:9345/v1-k3s/server-bootstrap")

@@ -3,3 +3,5 @@
 
 #[path = "../cluster/harness/mod.rs"]
 pub mod harness;
+mod shared;
+mod snapshots;

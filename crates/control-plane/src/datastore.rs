@@ -12,18 +12,22 @@ pub enum Datastore {
     Embedded {
         socket: PathBuf,
     },
+    /// The same, over a database that other servers use too.
+    Shared {
+        socket: PathBuf,
+    },
     Etcd(Access),
 }
 
 impl Datastore {
     /// Whether other servers can exist.
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Etcd(_))
+        !matches!(self, Self::Embedded { .. })
     }
 
     pub(crate) fn add_arguments(&self, args: &mut Args) {
         match self {
-            Self::Embedded { socket } => {
+            Self::Embedded { socket } | Self::Shared { socket } => {
                 args.set("etcd-servers", format!("unix://{}", socket.file_name().unwrap_or_default().display()));
             }
             Self::Etcd(Access { members, ca, identity }) => {
@@ -39,9 +43,9 @@ impl Datastore {
         }
     }
 
-    pub(crate) fn channel(&self) -> Channel {
+    pub fn channel(&self) -> Channel {
         match self {
-            Self::Embedded { socket } => socket_channel(socket.clone()),
+            Self::Embedded { socket } | Self::Shared { socket } => socket_channel(socket.clone()),
             Self::Etcd(access) => access.channel(),
         }
     }

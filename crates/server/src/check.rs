@@ -34,8 +34,12 @@ pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &m
     etcd::check(settings, problems);
     crate::hub::check(settings, problems);
     ranges::check(settings, problems);
+    crate::snapshots::check(settings, problems);
     if let Err(error) = coracle_host::fs::check_writable(&settings.kubeconfig.path) {
         problems.push(format!("{error}; give --write-kubeconfig another place"));
+    }
+    if let Err(error) = crate::store::endpoint(settings) {
+        problems.push(format_args!("{error:#}"));
     }
     let failures = [
         storage::password("--token", &settings.join.token).err(),

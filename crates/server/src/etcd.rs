@@ -54,8 +54,8 @@ pub(crate) fn check(settings: &ServerSettings, problems: &mut Problems) {
         }
         if !settings.uses_managed_etcd() && home.has_data() {
             problems.push(format!(
-                "{} holds etcd data that is incomplete; restore it from a backup, start with --server or \
-                 --cluster-init, or move it away",
+                "{} holds etcd data that is incomplete; start with --server or --cluster-init, or move it away and \
+                 run `coracle snapshot restore`",
                 settings.layout.etcd_data().display()
             ));
         }

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 
 use crate::Server;
 use crate::for_servers::ForServers;
+use crate::metrics::MetricsRoutes;
 
 pub(crate) struct Listeners {
     supervisor: TcpListener,
@@ -67,7 +68,9 @@ impl Front<'_> {
             limits: Limits::default(),
         });
         let hub = server.hub.as_ref().map(|hub| hub.routes.clone()).unwrap_or_default();
-        let mut routes: Vec<Arc<dyn Routes>> = vec![self.tunnels.clone(), Arc::new(self.join_routes()?)];
+        let metrics = MetricsRoutes::new(&server.settings, server.api.client.clone(), &server.supervisor);
+        let mut routes: Vec<Arc<dyn Routes>> =
+            vec![Arc::new(metrics), self.tunnels.clone(), Arc::new(self.join_routes()?)];
         routes.extend(hub.clone());
         for (listener, routes) in
             [(listeners.supervisor, routes)].into_iter().chain(listeners.api.map(|api| (api, hub)))

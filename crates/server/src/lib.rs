@@ -1,6 +1,7 @@
 //! The server role: datastore, keys, the Kubernetes control plane, and the gateway in front of them.
 
 mod admin;
+mod ahead;
 mod api;
 mod certificates;
 mod check;
@@ -9,12 +10,16 @@ mod etcd;
 mod for_servers;
 mod front;
 mod hub;
+mod metrics;
 mod ranges;
+pub mod snapshots;
 mod storage;
+mod store;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+pub use ahead::{NodeAhead, node_ahead};
 use anyhow::Result;
 pub use check::check_server;
 use coracle_components::{Components, Program};
@@ -56,6 +61,8 @@ pub struct Server {
     api: Api,
     egress: Option<Egress>,
     member: Option<coracle_etcd::LocalMember>,
+    /// False while a shared database is out of reach.
+    reachable: tokio::sync::watch::Receiver<bool>,
     nodes: View<coracle_watch::Node>,
     hub: Option<hub::Hub>,
 }
@@ -87,12 +94,12 @@ impl Server {
             Ok((issuer, certificates))
         };
 
+        let reachable = store::start(settings, supervisor).await?;
         let member = if settings.uses_managed_etcd() {
             let introduced = etcd::obtain_keys(settings, &bootstrapper, &identity).await?;
             issue()?;
             etcd::start(settings, components, &identity.name, &addresses, introduced, supervisor).await?
         } else {
-            storage::start(settings, supervisor).await?;
             None
         };
         let passwd = bootstrapper.settle(&datastore).await?;
@@ -136,11 +143,13 @@ impl Server {
             api,
             egress: egress_socket.map(|socket| egress::serve(socket, dialer, supervisor)),
             member,
+            reachable,
             nodes,
         };
         if let Some(member) = &server.member {
             etcd::keep(member, &server);
         }
+        snapshots::start(settings, &server.api.client, supervisor)?;
         Front { server: &server, issuer, keyring, tunnels, passwords }.serve(listeners)?;
         Ok(server)
     }
@@ -196,15 +205,16 @@ impl Server {
     }
 
     fn start_controllers(&self) -> Vec<(Leaf, Child)> {
-        let (supervisor, disabled) = (&self.supervisor, &self.settings.disabled);
-        let mut clients = Vec::new();
+        let (disabled, mut clients) = (&self.settings.disabled, Vec::new());
+        // A leader exits when it cannot renew its Lease.
+        let spawn = |process| self.supervisor.spawn_needing(process, self.reachable.clone());
         if !disabled.controller_manager {
             let program = self.components.path(Program::KubeControllerManager);
-            clients.push((Leaf::ControllerClient, supervisor.spawn(self.plan.controller_manager_process(&program))));
+            clients.push((Leaf::ControllerClient, spawn(self.plan.controller_manager_process(&program))));
         }
         if !disabled.scheduler {
             let program = self.components.path(Program::KubeScheduler);
-            clients.push((Leaf::SchedulerClient, supervisor.spawn(self.plan.scheduler_process(&program))));
+            clients.push((Leaf::SchedulerClient, spawn(self.plan.scheduler_process(&program))));
         }
         clients
     }

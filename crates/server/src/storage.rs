@@ -1,6 +1,4 @@
-//! Chooses and starts the datastore.
-
-use std::path::Path;
+//! Chooses the datastore, and holds the flags against the cluster's keys in it.
 
 use anyhow::{Result, bail};
 use coracle_config::{DatastoreEndpoint, EncryptionProvider, Secret, ServerSettings};
@@ -8,9 +6,7 @@ use coracle_control_plane::{Bootstrapper, Datastore};
 use coracle_etcd_api::client::Access;
 use coracle_pki::server::{Ca, Files, Issuer};
 use coracle_pki::{Pair, Token, encryption};
-use coracle_store::{Endpoint, Store};
-use coracle_supervise::{Backoff, Board, Supervisor, Tier};
-use tokio::net::UnixListener;
+use coracle_supervise::{Board, Supervisor};
 
 pub(crate) fn datastore(settings: &ServerSettings) -> Datastore {
     let given = &settings.datastore;
@@ -21,39 +17,11 @@ pub(crate) fn datastore(settings: &ServerSettings) -> Datastore {
                 given.cert_file.clone().zip(given.key_file.clone()).map(|(certificate, key)| Pair { certificate, key });
             Datastore::Etcd(Access { members: members.clone(), ca: given.ca_file.clone(), identity })
         }
-        _ => Datastore::Embedded { socket: settings.layout.store_socket() },
-    }
-}
-
-/// For every datastore but managed etcd.
-pub(crate) async fn start(settings: &ServerSettings, supervisor: &Supervisor) -> Result<()> {
-    let endpoint = match &settings.datastore.endpoint {
-        DatastoreEndpoint::Etcd(_) => return Ok(()),
-        DatastoreEndpoint::Sqlite(path) => Endpoint::sqlite(path),
-        DatastoreEndpoint::Postgres(url) | DatastoreEndpoint::Mysql(url) => url.expose().parse()?,
-    };
-    coracle_host::fs::create_private_dir(&settings.layout.server_db())?;
-    let socket = settings.layout.store_socket();
-    let wait = supervisor.board().wait("the datastore to open");
-    let mut opened = Some(open(&endpoint, &socket).await?);
-    drop(wait);
-    let keeper = supervisor.clone();
-    supervisor.service(Tier::Storage, |stop| async move {
-        while let Some((store, listener)) = opened {
-            if let Err(error) = store.serve_unix(listener, stop.clone()).await {
-                tracing::warn!("The datastore failed and is opened again: {error}");
-            }
-            store.close().await;
-            let reopen = keeper.retry("the datastore to open", Backoff::REMOTE, || open(&endpoint, &socket));
-            opened = stop.run_until_cancelled(reopen).await;
+        DatastoreEndpoint::Sqlite(_) => Datastore::Embedded { socket: settings.layout.store_socket() },
+        DatastoreEndpoint::Postgres(_) | DatastoreEndpoint::Mysql(_) => {
+            Datastore::Shared { socket: settings.layout.store_socket() }
         }
-    });
-    Ok(())
-}
-
-async fn open(endpoint: &Endpoint, socket: &Path) -> Result<(Store, UnixListener)> {
-    let listener = UnixListener::from_std(coracle_host::socket::bind_private(socket)?)?;
-    Ok((Store::open(endpoint).await?, listener))
+    }
 }
 
 pub(crate) fn bootstrapper(settings: &ServerSettings, supervisor: &Supervisor) -> Result<Bootstrapper> {

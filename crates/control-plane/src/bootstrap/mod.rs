@@ -14,7 +14,7 @@ use coracle_pki::bootstrap::{Bootstrap, storage_key};
 use coracle_pki::server::{Ca, Files};
 use coracle_pki::{Chain, Passwd, Token, clock, encryption};
 use coracle_supervise::{Backoff, Supervisor};
-pub use rotation::Keyring;
+pub use rotation::{Keyring, NOTE as ROTATION_NOTE};
 use tokio::time::Instant;
 
 use crate::Datastore;
@@ -44,8 +44,8 @@ pub enum BootstrapError {
 
     #[error(
         "this server has run a cluster before, but its datastore is empty, and starting would delete every pod; check \
-         that the datastore's disk is mounted and --datastore-endpoint is as before, or restore it. To start an empty \
-         cluster with the same keys, delete {}",
+         that the datastore's disk is mounted and --datastore-endpoint is as before, or fill it with `coracle snapshot \
+         restore`. To start an empty cluster with the same keys, delete {}",
         token_file.display()
     )]
     Vanished { token_file: PathBuf },

@@ -5,16 +5,25 @@ use std::time::Instant;
 
 use anyhow::Result;
 use coracle_agent::LocalServer;
-use coracle_config::{ServerFlags, ServerSettings};
-use coracle_server::Server;
+use coracle_components::Components;
+use coracle_config::{Resolved, ServerFlags, ServerSettings};
+use coracle_server::{NodeAhead, Server};
+use coracle_supervise::Supervisor;
 use sd_notify::NotifyState;
 
 use crate::node::{self, Host, Node};
 
+pub fn run(flags: ServerFlags) -> Result<ExitCode> {
+    let resolved = flags.resolve();
+    // SAFETY: the first other thread is the runtime's, which starts below.
+    unsafe { node::hide_secrets() };
+    serve(&resolved)
+}
+
 #[tokio::main]
-pub async fn run(flags: ServerFlags) -> Result<ExitCode> {
+async fn serve(resolved: &Resolved) -> Result<ExitCode> {
     let began = Instant::now();
-    let settings = checked_settings(&flags).await?;
+    let settings = checked_settings(resolved).await?;
     let mut programs = coracle_server::programs(&settings);
     if !settings.disabled.agent {
         programs.extend(coracle_agent::programs(&settings.node));
@@ -27,19 +36,7 @@ pub async fn run(flags: ServerFlags) -> Result<ExitCode> {
         kubeconfig: Some(settings.kubeconfig.path.clone()),
     };
     node.run(async |components, supervisor| {
-        let mut server = Server::start(&settings, components, supervisor).await?;
-        if settings.disabled.apiserver {
-            // Whoever starts the servers one after another must go on to one that has an API.
-            let _ = sd_notify::notify(&[NotifyState::Ready]);
-        }
-        let local =
-            LocalServer { api: server.local_api, advertised: server.advertised, is_etcd_member: settings.runs_etcd() };
-        let local_agent = server.local_agent.take();
-        let agent = async {
-            let Some(agent) = &local_agent else { return Ok(()) };
-            coracle_agent::start(agent, Some(local), components, supervisor).await
-        };
-        tokio::try_join!(server.finish(), agent)?;
+        start(&settings, components, supervisor).await?;
         tracing::info!(
             "The cluster is ready, after {:.1} s. Next:\n\n    coracle kubectl get nodes\n    \
              export KUBECONFIG={}    # for your own kubectl or helm\n    coracle status\n",
@@ -51,11 +48,32 @@ pub async fn run(flags: ServerFlags) -> Result<ExitCode> {
     .await
 }
 
+async fn start(settings: &ServerSettings, components: &Components, supervisor: &Supervisor) -> Result<()> {
+    let local = |api, advertised| LocalServer { api, advertised, is_etcd_member: settings.runs_etcd() };
+    let mut starting = Box::pin(Server::start(settings, components, supervisor));
+    let mut server = tokio::select! {
+        server = &mut starting => server?,
+        Some(NodeAhead { agent, local_api, advertised }) = coracle_server::node_ahead(settings) => {
+            let agent = coracle_agent::start_ahead(&agent, local(local_api, advertised), components, supervisor);
+            return tokio::try_join!(async { starting.await?.finish().await }, agent).map(drop);
+        }
+    };
+    if settings.disabled.apiserver {
+        // Whoever starts the servers one after another must go on to one that has an API.
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+    }
+    let (local, local_agent) = (local(server.local_api, server.advertised), server.local_agent.take());
+    let agent = async {
+        let Some(agent) = &local_agent else { return Ok(()) };
+        coracle_agent::start(agent, Some(local), components, supervisor).await
+    };
+    tokio::try_join!(server.finish(), agent).map(drop)
+}
+
 /// Every mistake at once, before anything starts or is written.
-async fn checked_settings(flags: &ServerFlags) -> Result<ServerSettings> {
-    let resolved = flags.resolve();
-    let host = Host::survey(&resolved).await?;
-    let (mut settings, mut problems) = ServerSettings::best_effort(&resolved, &host.facts);
+async fn checked_settings(resolved: &Resolved) -> Result<ServerSettings> {
+    let host = Host::survey(resolved).await?;
+    let (mut settings, mut problems) = ServerSettings::best_effort(resolved, &host.facts);
     for warning in coracle_server::follow_etcd_data(&mut settings) {
         eprintln!("warning: {warning}");
     }

@@ -3,6 +3,7 @@
 pub mod locate;
 mod preflight;
 pub mod status;
+mod variables;
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -17,6 +18,7 @@ use coracle_supervise::{Leftovers, Supervisor, Tier};
 pub use preflight::{Host, check_exclusive};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+pub use variables::hide_secrets;
 
 use crate::progress::FetchBars;
 
@@ -127,7 +129,8 @@ async fn start_over(supervisor: &Supervisor) -> Result<ExitCode> {
     supervisor.stop().await;
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
     let mut words = std::env::args_os();
-    let failure = Command::new(program).arg0(words.next().unwrap_or_default()).args(words).exec();
+    let failure =
+        Command::new(program).arg0(words.next().unwrap_or_default()).args(words).envs(variables::hidden()).exec();
     Err(failure).context("cannot start again; start Coracle by hand")
 }
 

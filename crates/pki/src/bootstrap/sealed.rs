@@ -48,7 +48,7 @@ pub(super) fn open(password: &str, value: &[u8]) -> Result<Vec<u8>, Error> {
         )
     };
     open().ok_or_else(|| {
-        Error::malformed("the bootstrap data in the datastore is damaged; restore the datastore from a backup")
+        Error::malformed("the bootstrap data in the datastore is damaged; go back to a snapshot with `coracle snapshot restore`")
     })
 }
 

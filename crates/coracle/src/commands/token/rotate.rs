@@ -45,7 +45,7 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(print(format!(
         "Token rotated. The new one is in server/token in the data directory of {}.\n\
          Give it to every server, and every agent, that was started with the old one, and restart them one at a time.\n\
-         Keep the old token: backups made before now can be restored only with it.\n",
+         Keep the old token: snapshots made before now can be restored only with it.\n",
         server.host()
     ))?)
 }
