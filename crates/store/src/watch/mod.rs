@@ -20,8 +20,8 @@ pub use self::hub::{Hub, Published};
 pub use self::stream::serve;
 use crate::change::Record;
 
-/// A response ends with the revision that takes it past this size.
-const RESPONSE_BYTES: usize = 1 << 20;
+/// A response ends with the revision that takes it past this size. A stream that has stalled holds about three.
+const RESPONSE_BYTES: usize = 256 << 10;
 
 /// The matching events of every revision from the one asked for up to `through`.
 struct Page {
