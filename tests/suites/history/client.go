@@ -86,15 +86,15 @@ func (c *client) act() {
 		c.do(single(action{Verb: remove, span: span{Key: key}}))
 	case dice < 84:
 		c.do(single(action{Verb: remove, span: span{key, hotKey(min(order[0]+3, hotKeys))}}))
-	case dice < 94:
+	case dice < 92:
 		c.do(request{Verb: txn, If: []condition{c.unchanged(key), c.unchanged(second)},
 			Then: []action{c.put(second, 0), {Verb: remove, span: span{Key: third}}, c.put(key, 0), list},
 			Else: []action{read, c.put(third, 0), c.put(second, 0)}})
-	case dice < 96:
+	case dice < 95:
 		c.grant()
-	case dice < 97:
+	case dice < 96:
 		c.renew(c.recentLease())
-	case dice < 99:
+	case dice < 98:
 		if lease := c.recentLease(); lease != 0 {
 			c.do(request{Verb: revoke, Lease: lease})
 		}

@@ -150,7 +150,7 @@ func (c *client) runFaults() {
 	c.awaitAnswers(answersBetweenFaults)
 }
 
-const answersBetweenFaults = 300
+const answersBetweenFaults = 200
 
 func (c *client) awaitAnswers(total int) {
 	var goals []int64

@@ -57,6 +57,9 @@ func (l *liar) Put(ctx context.Context, r *pb.PutRequest) (*pb.PutResponse, erro
 			return &pb.PutResponse{Header: got.Header, PrevKv: got.Kvs[0]}, nil
 		}
 	}
+	if r.Lease != 0 && l.lie == "early-expiry" {
+		defer l.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: r.Lease})
+	}
 	if l.tells("repeated-write") {
 		l.kv().Put(ctx, r)
 	}

@@ -151,7 +151,7 @@ func (r *round) run() {
 	if *lie == "" {
 		own.runFaults()
 	} else {
-		own.awaitAnswers(answersBetweenFaults)
+		own.awaitAnswers(2 * answersBetweenFaults)
 	}
 	endClients()
 	r.ending.Store(true)

@@ -74,7 +74,7 @@ func (r *round) follow(ctx context.Context, w *watcher, random *rand.Rand) {
 		if err != nil && err != io.EOF && !isOutage(err) {
 			r.complain(fmt.Errorf("watch: %s on store %d: %w", w.name, seen.store, err))
 		}
-		time.Sleep(breather)
+		time.Sleep(5 * breather)
 	}
 }
 
@@ -93,7 +93,7 @@ func (r *round) listen(ctx context.Context, seen *watch, stay time.Duration) err
 		ask := &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}
 		for stream.Send(ask) == nil {
 			ask = &pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}
-			time.Sleep(time.Duration(rand.IntN(100)) * time.Millisecond)
+			time.Sleep(time.Duration(rand.IntN(400)) * time.Millisecond)
 		}
 	}()
 	for {
