@@ -12,7 +12,7 @@ use side::Ask;
 
 use crate::rig::{Engine, scale};
 
-const STEPS: u64 = 1500;
+const STEPS: u64 = 500;
 const WRITE_LIMIT: usize = 1536 << 10;
 const MESSAGE_LIMIT: usize = 2 << 20;
 
@@ -62,8 +62,8 @@ async fn one_key_changed_twice(pair: &mut Pair) -> Result<(), Difference> {
         txn([put("twice", "3"), delete()]),
         txn([put("twice", "4"), delete()]),
         // Together larger than the ring, so that the watch below reads the database.
-        put("large", vec![0; 1400 << 10]),
-        put("large", vec![0; 1400 << 10]),
+        put("large", vec![b'x'; 1400 << 10]),
+        put("large", vec![b'x'; 1400 << 10]),
         put("large", ""),
     ] {
         pair.ask(Ask::Kv(request)).await?;

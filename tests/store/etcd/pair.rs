@@ -37,6 +37,8 @@ pub struct Pair {
     /// How many both have sent.
     pub events: usize,
     compacted: i64,
+    /// Revisions that changed one key twice. Compacted at one, etcd loses the key's value and crashes on reading it.
+    doubled: BTreeSet<i64>,
     watches: VecDeque<i64>,
     latest_start: i64,
     turns: Rng,
@@ -63,6 +65,7 @@ impl Pair {
             refusals: BTreeSet::new(),
             events: 0,
             compacted: 0,
+            doubled: BTreeSet::new(),
             watches: VecDeque::new(),
             latest_start: 0,
             turns: Rng::with_seed(0),
@@ -89,6 +92,9 @@ impl Pair {
         // What these two do to a watch that is behind depends on how far behind it is.
         if matches!(ask, Ask::Compact(_) | Ask::Cancel(_)) {
             self.settle().await?;
+        }
+        if matches!(&ask, Ask::Compact(request) if self.doubled.contains(&request.revision)) {
+            return Ok(());
         }
         let answer = self.compare(&ask).await?;
         match (ask, answer) {
@@ -150,6 +156,9 @@ impl Pair {
             same(&(about, "endings"), &etcd.endings, &store.endings)?;
             same(&about, &etcd, &store)?;
             self.events += etcd.events.len();
+            let (mut seen, changes) = (BTreeSet::new(), etcd.events.into_iter().filter_map(|event| event.kv));
+            let again = changes.filter(|kv| !seen.insert((kv.mod_revision, kv.key.clone())));
+            self.doubled.extend(again.map(|kv| kv.mod_revision));
         }
         Ok(())
     }
