@@ -36,7 +36,10 @@ fn share(engine: &'static str, kind: &str) {
     world.bad_endpoints_are_refused();
     world.both_start_at_once();
     world.status_describes_the_datastore(kind);
-    world.metrics_are_for_those_who_may_read_the_apis();
+    // The database has no part in this, so once is enough.
+    if engine == "postgres" {
+        world.metrics_are_for_those_who_may_read_the_apis();
+    }
     world.one_is_killed_and_returns_ahead_of_the_database();
     world.the_database_is_cut_off();
     world.the_password_is_nowhere();
@@ -351,7 +354,10 @@ impl World<'_> {
         for server in [&self.first, &self.second] {
             assert!(!server.logs().contains(PASSWORD));
             let search = "grep -rlas 'hunte[r]' /proc/[0-9]*/environ /proc/[0-9]*/cmdline /var/lib/coracle/logs /var/lib/coracle/server || true";
-            assert_eq!(server.sh(search), format!("/proc/{}/environ\n", server.coracle_pid().unwrap()));
+            // `coracle snapshot` learns from this file where the datastore is.
+            let kept = format!("{SERVER}/snapshot-settings.json");
+            assert_eq!(server.sh(search), format!("/proc/{}/environ\n{kept}\n", server.coracle_pid().unwrap()));
+            assert_eq!(server.run(&["stat", "-c", "%a", &kept]), "600\n");
         }
     }
 
