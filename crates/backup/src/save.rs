@@ -20,7 +20,8 @@ use crate::{Directory, Entry, Error, Header, Lease, blocking};
 const ATTEMPTS: u32 = 5;
 /// etcd's API limits a page only by count, so the count follows the sizes seen.
 const PAGE_BYTES: usize = 1 << 20;
-const PAGE_KEYS: usize = 128;
+/// As kube-apiserver asks for. Every page costs the datastore a count of all the keys after it.
+const PAGE_KEYS: usize = 500;
 /// What the compressor may not have written yet.
 const HELD_BACK: u64 = 256 << 10;
 /// A lease that has ended since the revision still holds keys in it. They go as soon as they are restored.
