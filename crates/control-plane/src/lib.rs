@@ -9,7 +9,7 @@ mod plan;
 mod readiness;
 
 pub use access::grant_access;
-pub use bootstrap::{BootstrapError, Bootstrapper, Keyring};
+pub use bootstrap::{BootstrapError, Bootstrapper, Keyring, ROTATION_NOTE};
 pub use datastore::Datastore;
 pub use dns::{keep_dns_service, remove_dns_service};
 pub use endpoints::{Advertised, Agreement, Disagreement, SharedSettings, keep_endpoints};
