@@ -11,5 +11,6 @@ mod growth_stalls;
 mod listeners;
 mod power;
 pub mod rig;
+mod snapshots;
 mod suites;
 mod shared;
