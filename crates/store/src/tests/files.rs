@@ -123,9 +123,9 @@ fn endpoints_are_read_as_k3s_writes_them() {
     for (given, expected) in cases {
         assert_eq!(given.parse(), expected, "{given}");
     }
-    for scheme in ["postgres://", "mysql://"] {
-        let message = format!("{scheme}me:hunter2@db/k").parse::<Endpoint>().unwrap_err().to_string();
-        assert!(message.contains(scheme) && !message.contains("hunter2"), "{message}");
+    for given in ["postgres://me:hunter2@db/k", "mysql://me:hunter2@tcp(db)/k"] {
+        let endpoint = given.parse::<Endpoint>().unwrap();
+        assert!(endpoint.is_shared() && !format!("{endpoint} {endpoint:?}").contains("hunter2"), "{endpoint}");
     }
 }
 
