@@ -19,6 +19,18 @@ const NOT_FOR_A_DATASTORE: [(&str, &str); 1] = [(
     "only kube-apiserver's own cache sends these bookmarks",
 )];
 
+/// These fail on a machine that is busy enough, whatever the store does, so they alone may be tried again.
+const RACE_THE_CLOCK: [&str; 5] = [
+    // Gives each compaction 100 ms.
+    "TestCompact",
+    // Reads an object whose lease lasts two seconds.
+    "TestGet",
+    // These count reads, and after a second the compactor adds one of its own.
+    "TestListContinuation",
+    "TestListContinuationWithFilter",
+    "TestWatchChanSync",
+];
+
 fn go(arguments: &[&str]) -> String {
     let mut go = Command::new("go");
     go.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/suites")).args(arguments);
@@ -49,15 +61,18 @@ fn kubernetes_storage_tests_pass_on(engine: Engine) {
         let output = tests.args(arguments).output().unwrap();
         let [printed, logged] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        assert!(output.status.success(), "{printed}\n{logged}");
-        printed
+        (output.status.success(), format!("{printed}\n{logged}"))
     };
-    let listed = run(&["-test.list=^Test"]);
-    let report = run(&["-test.v", "-test.timeout=20m"]);
-    let passed = |name: &&str| report.contains(&format!("\n--- PASS: {name} ("));
-    let (passed, others): (Vec<_>, Vec<_>) = listed.lines().partition(passed);
-    assert!(passed.contains(&"TestList") && others.is_empty(), "{others:?} did not pass:\n{report}");
-    println!("{}: {} tests, {} with their cases", engine.name(), passed.len(), report.matches("--- PASS").count());
+    let (_, listed) = run(&["-test.list=^Test"]);
+    let names: Vec<_> = listed.lines().filter(|line| line.starts_with("Test")).collect();
+    assert!(names.contains(&"TestList"), "{listed}");
+    let (_, report) = run(&["-test.v", "-test.timeout=20m"]);
+    for name in names.iter().filter(|name| !report.contains(&format!("\n--- PASS: {name} ("))) {
+        let passes_alone = || (0..10).any(|_| run(&[&format!("-test.run=^{name}$")]).0);
+        assert!(RACE_THE_CLOCK.contains(name) && passes_alone(), "{name} did not pass:\n{report}");
+        println!("{name} needed another try");
+    }
+    println!("{}: {} tests, {} with their cases", engine.name(), names.len(), report.matches("--- PASS").count());
 }
 
 #[test]
