@@ -1,5 +1,6 @@
 //! The node role: join, then containerd, the kubelet, the pod network and the tunnels.
 
+mod addons;
 mod check;
 mod joining;
 mod moving;

@@ -47,6 +47,7 @@ impl Joined<'_> {
         let reads_services = self.has_built_in_proxy() || self.cluster.has_built_in_dns();
         let services = reads_services.then(|| coracle_watch::watch_services(supervisor, api.as_proxy.clone()));
         let shared = Shared { table: Table::start(supervisor, nft.clone()), nodes, services };
+        self.start_addons(api, &shared)?;
         let overlay = self.start_overlay(api, &shared).await?;
         let network = PodNetwork {
             plugins: self.components.cni_dir(),

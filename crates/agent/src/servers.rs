@@ -83,6 +83,8 @@ pub(crate) struct Api {
     pub(crate) as_kubelet: kube::Client,
     pub(crate) as_controller: kube::Client,
     pub(crate) as_proxy: kube::Client,
+    /// To the supervisor's routes, with the kubelet's certificate.
+    pub(crate) supervisor: kube::Client,
 }
 
 impl Joined<'_> {
@@ -96,6 +98,13 @@ impl Joined<'_> {
             }
             None => self.start_balancers(split)?.into(),
         };
+        let supervisor = match self.local {
+            None if !self.is_plain && !self.settings.join.disable_apiserver_lb => {
+                url.with_port(self.settings.join.lb_server_port)
+            }
+            _ => self.server.clone(),
+        };
+        let is_one_port = supervisor == url;
         let (url, name) = (format!("https://{}", ServerUrl::authority(&url)), (!self.is_plain).then_some(API_NAME));
         let leaves = [NodeLeaf::KubeletClient, NodeLeaf::KubeProxy, NodeLeaf::Controller];
         for leaf in leaves.into_iter().take(if self.is_plain { 1 } else { 3 }) {
@@ -107,17 +116,22 @@ impl Joined<'_> {
                 &self.files.leaf(leaf),
             )?;
         }
-        let client = |leaf: NodeLeaf| -> Result<kube::Client> {
+        let client = |url: &str, leaf: NodeLeaf| -> Result<kube::Client> {
             Ok(coracle_watch::api_client_expecting(
                 url.parse()?,
                 name.map(ServerName::try_from).transpose()?,
                 self.tls(leaf)?,
             ))
         };
+        let as_kubelet = client(&url, NodeLeaf::KubeletClient)?;
         Ok(Api {
-            as_kubelet: client(NodeLeaf::KubeletClient)?,
-            as_controller: client(NodeLeaf::Controller)?,
-            as_proxy: client(NodeLeaf::KubeProxy)?,
+            supervisor: match is_one_port {
+                true => as_kubelet.clone(),
+                false => client(&supervisor.to_string(), NodeLeaf::KubeletClient)?,
+            },
+            as_kubelet,
+            as_controller: client(&url, NodeLeaf::Controller)?,
+            as_proxy: client(&url, NodeLeaf::KubeProxy)?,
         })
     }
 

@@ -48,10 +48,11 @@ pub(crate) struct Front<'a> {
     pub(crate) keyring: Arc<Keyring>,
     pub(crate) tunnels: Arc<TunnelServer>,
     pub(crate) passwords: Arc<NodePasswords>,
+    pub(crate) addons: Vec<Arc<dyn Routes>>,
 }
 
 impl Front<'_> {
-    pub(crate) fn serve(self, listeners: Listeners) -> Result<()> {
+    pub(crate) fn serve(mut self, listeners: Listeners) -> Result<()> {
         let server = self.server;
         let policy = policy(&server.plan).map_err(|refusals| anyhow!(refusals.join("\n")))?;
         let client_cas = policy.client_ca_file().map(|file| server.settings.layout.server().join(file));
@@ -69,8 +70,8 @@ impl Front<'_> {
         });
         let hub = server.hub.as_ref().map(|hub| hub.routes.clone()).unwrap_or_default();
         let metrics = MetricsRoutes::new(&server.settings, server.api.client.clone(), &server.supervisor);
-        let mut routes: Vec<Arc<dyn Routes>> =
-            vec![Arc::new(metrics), self.tunnels.clone(), Arc::new(self.join_routes()?)];
+        let mut routes = std::mem::take(&mut self.addons);
+        routes.extend([Arc::new(metrics) as Arc<dyn Routes>, self.tunnels.clone(), Arc::new(self.join_routes()?)]);
         routes.extend(hub.clone());
         for (listener, routes) in
             [(listeners.supervisor, routes)].into_iter().chain(listeners.api.map(|api| (api, hub)))

@@ -1,5 +1,6 @@
 //! The server role: datastore, keys, the Kubernetes control plane, and the gateway in front of them.
 
+mod addons;
 mod admin;
 mod ahead;
 mod api;
@@ -34,8 +35,10 @@ use coracle_supervise::{Backoff, Child, Supervisor};
 use coracle_tunnel::{Egress, NodeDialer, TunnelServer};
 use coracle_watch::View;
 pub use etcd::follow_etcd_data;
+use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 use kube::runtime::watcher;
+use parking_lot::Mutex;
 
 use api::Api;
 use certificates::Certificates;
@@ -43,6 +46,9 @@ use front::Front;
 
 /// Agents ping every 5 s, so a tunnel that is silent for longer has no machine behind it.
 const TUNNEL_SILENCE: std::time::Duration = std::time::Duration::from_secs(7);
+
+/// An add-on that takes longer says why itself, and must not keep the server from being ready.
+const ADDON_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// A server whose gateway answers, and whose API is on its way.
 pub struct Server {
@@ -65,6 +71,7 @@ pub struct Server {
     reachable: tokio::sync::watch::Receiver<bool>,
     nodes: View<coracle_watch::Node>,
     hub: Option<hub::Hub>,
+    awaited: Mutex<Vec<(&'static str, BoxFuture<'static, ()>)>>,
 }
 
 /// What a server with these settings runs, its node aside.
@@ -128,8 +135,27 @@ impl Server {
         passwords.keep(supervisor, &nodes);
 
         hub::connect(settings, &api, &issuer, supervisor)?;
+        let cluster = coracle_addon::Cluster {
+            supervisor: supervisor.clone(),
+            admin: api.client.clone(),
+            ready: api.ready.clone(),
+            server: name.clone(),
+            is_shared: datastore.is_shared(),
+        };
+        let addons = addons::start(&addons::Context {
+            settings,
+            components,
+            cluster,
+            api: &api,
+            plan: &plan,
+            issuer: &issuer,
+            nodes: &nodes,
+            dialer: dialer.clone(),
+            advertised,
+        })?;
 
         let server = Self {
+            awaited: Mutex::new(addons.awaited),
             hub: hub::start(settings, &api, advertised, supervisor),
             local_agent: settings.local_agent(agent_token),
             local_api: api::local_address(settings),
@@ -150,7 +176,7 @@ impl Server {
             etcd::keep(member, &server);
         }
         snapshots::start(settings, &server.api.client, supervisor)?;
-        Front { server: &server, issuer, keyring, tunnels, passwords }.serve(listeners)?;
+        Front { server: &server, issuer, keyring, tunnels, passwords, addons: addons.routes }.serve(listeners)?;
         Ok(server)
     }
 
@@ -185,6 +211,11 @@ impl Server {
         }
         if !self.settings.disabled.controller_manager {
             wait_for_default_namespace(supervisor, client).await;
+        }
+        let deadline = tokio::time::Instant::now() + ADDON_PATIENCE;
+        for (what, ready) in self.awaited.into_inner() {
+            let _wait = supervisor.board().wait(what);
+            let _ = tokio::time::timeout_at(deadline, ready).await;
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ pub use command::{Background, CORACLE, Outcome, coracle, try_coracle};
 pub use host::Host;
 pub use image::{BUSYBOX, busybox_image, busybox_program};
 pub use nets::{IdlePod, RunningPod};
-pub use sandbox::{Sandbox, shared};
+pub use sandbox::{Lasting, Sandbox, shared};
 pub use upstream::Upstream;
 
 /// Long enough for anything quick, even on a machine that is heavily loaded.

@@ -26,21 +26,37 @@ pub struct Sandbox {
 /// One default cluster with [`super::BUSYBOX`] loaded, for tests that disturb nothing outside a namespace of
 /// their own.
 pub fn shared() -> &'static Sandbox {
-    static SHARED: OnceLock<Result<Sandbox, String>> = OnceLock::new();
-    extern "C" fn take_down() {
-        if let Some(Ok(sandbox)) = SHARED.get() {
-            let _ = try_coracle(&["sandbox", "down", &sandbox.name]);
-            let _ = std::fs::remove_dir_all(sandbox.scratch.path());
-        }
+    static SHARED: Lasting = Lasting::new();
+    SHARED.get("shared", &[])
+}
+
+/// A cluster with [`super::BUSYBOX`] loaded, which starts at first use and is taken down when the tests end.
+#[derive(Default)]
+pub struct Lasting(OnceLock<Result<Sandbox, String>>);
+
+impl Lasting {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
     }
-    let made = SHARED.get_or_init(|| {
-        // SAFETY: the handler is a plain function that lives as long as the process.
-        unsafe { libc::atexit(take_down) };
-        let sandbox = Sandbox::create("shared", &[], None)?;
-        sandbox.try_load(busybox_image())?;
-        Ok(sandbox)
-    });
-    made.as_ref().unwrap_or_else(|complaint| panic!("the shared cluster did not start: {complaint}"))
+
+    pub fn get(&'static self, name: &str, options: &[&str]) -> &'static Sandbox {
+        static ALL: parking_lot::Mutex<Vec<&Lasting>> = parking_lot::Mutex::new(Vec::new());
+        extern "C" fn take_down() {
+            for sandbox in ALL.lock().drain(..).filter_map(|lasting| lasting.0.get()?.as_ref().ok()) {
+                let _ = try_coracle(&["sandbox", "down", &sandbox.name]);
+                let _ = std::fs::remove_dir_all(sandbox.scratch.path());
+            }
+        }
+        let made = self.0.get_or_init(|| {
+            ALL.lock().push(self);
+            // SAFETY: the handler is a plain function that lives as long as the process.
+            unsafe { libc::atexit(take_down) };
+            let sandbox = Sandbox::create(name, options, None)?;
+            sandbox.try_load(busybox_image())?;
+            Ok(sandbox)
+        });
+        made.as_ref().unwrap_or_else(|complaint| panic!("the {name} cluster did not start: {complaint}"))
+    }
 }
 
 impl Sandbox {

@@ -1,0 +1,9 @@
+//! The cloud controller and the load balancer.
+
+use anyhow::Result;
+
+use super::Context;
+
+pub(super) fn start(_context: &Context<'_>) -> Result<()> {
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! Local volumes.
+
+use anyhow::Result;
+
+use super::Context;
+
+pub(super) fn start(_context: &Context<'_>) -> Result<()> {
+    Ok(())
+}

@@ -1,0 +1,1 @@
+//! HelmChart objects.

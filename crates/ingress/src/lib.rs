@@ -1,0 +1,1 @@
+//! Ingress objects, as routes for each node.

@@ -1,0 +1,56 @@
+//! The built-in add-ons' halves on a server.
+
+mod cloud;
+mod helm;
+mod ingress;
+mod manifests;
+mod usage;
+mod volumes;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use coracle_addon::{Cluster, Desk, NodeRoutes};
+use coracle_components::Components;
+use coracle_config::ServerSettings;
+use coracle_control_plane::Plan;
+use coracle_gateway::Routes;
+use coracle_pki::server::Issuer;
+use coracle_tunnel::Dial;
+use coracle_watch::{Node, View};
+use futures::future::BoxFuture;
+
+use crate::api::Api;
+
+pub(crate) struct Context<'a> {
+    pub(crate) settings: &'a ServerSettings,
+    pub(crate) components: &'a Components,
+    pub(crate) cluster: Cluster,
+    pub(crate) api: &'a Api,
+    pub(crate) plan: &'a Plan,
+    pub(crate) issuer: &'a Arc<Issuer>,
+    pub(crate) nodes: &'a View<Node>,
+    /// Reaches nodes as kube-apiserver does.
+    pub(crate) dialer: Arc<dyn Dial>,
+    /// This server among the API's endpoints.
+    pub(crate) advertised: SocketAddr,
+}
+
+#[derive(Default)]
+pub(crate) struct Started {
+    desks: Vec<(&'static str, Arc<dyn Desk>)>,
+    /// For the supervisor's port.
+    pub(crate) routes: Vec<Arc<dyn Routes>>,
+    /// What must be in place before the server calls itself ready, as `status` names it after "waiting for".
+    pub(crate) awaited: Vec<(&'static str, BoxFuture<'static, ()>)>,
+}
+
+pub(crate) fn start(context: &Context<'_>) -> Result<Started> {
+    let mut started = Started::default();
+    for start in [cloud::start, helm::start, ingress::start, manifests::start, usage::start, volumes::start] {
+        start(context, &mut started)?;
+    }
+    started.routes.push(Arc::new(NodeRoutes::new(context.nodes.clone(), std::mem::take(&mut started.desks))));
+    Ok(started)
+}

@@ -1,0 +1,6 @@
+//! The built-in add-ons, on real clusters.
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+#[path = "../cluster/harness/mod.rs"]
+pub mod harness;
+pub mod world;
