@@ -154,7 +154,10 @@ impl World<'_> {
         let malformed = self.endpoint(PASSWORD, "cluster").replace(&format!(":{PORT}"), ":many");
         assert_mentions(&self.refusal(&malformed), &["--datastore-endpoint"]);
         self.second.sh("test ! -e /var/lib/coracle");
-        assert_mentions(&self.refusal(&self.endpoint("hunter3", "cluster")), &["check the endpoint's user and password"]);
+        assert_mentions(
+            &self.refusal(&self.endpoint("hunter3", "cluster")),
+            &["check the endpoint's user and password"],
+        );
     }
 
     fn both_start_at_once(&self) {

@@ -11,6 +11,6 @@ mod growth_stalls;
 mod listeners;
 mod power;
 pub mod rig;
+mod shared;
 mod snapshots;
 mod suites;
-mod shared;

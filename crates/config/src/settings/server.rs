@@ -179,8 +179,7 @@ fn datastore(reader: &mut Reader, layout: &Layout) -> Datastore {
     if matches!(endpoint, DatastoreEndpoint::Sqlite(_)) {
         for name in ["datastore-cafile", "datastore-certfile"] {
             if reader.is_set(name) {
-                reader
-                    .complain(name, "SQLite has no use for it; leave it out, or give another --datastore-endpoint");
+                reader.complain(name, "SQLite has no use for it; leave it out, or give another --datastore-endpoint");
             }
         }
     }

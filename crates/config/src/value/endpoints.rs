@@ -120,7 +120,9 @@ impl FromStr for DatastoreEndpoint {
             }
             "postgres" | "postgresql" => Ok(Self::Postgres(Secret::new(given))),
             "mysql" => Ok(Self::Mysql(Secret::new(given))),
-            _ => Err(Invalid::unquoted("the scheme is not known; write sqlite://PATH, postgres://…, mysql://…, or https://HOST:2379 for etcd")),
+            _ => Err(Invalid::unquoted(
+                "the scheme is not known; write sqlite://PATH, postgres://…, mysql://…, or https://HOST:2379 for etcd",
+            )),
         }
     }
 }

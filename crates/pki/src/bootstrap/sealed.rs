@@ -48,7 +48,9 @@ pub(super) fn open(password: &str, value: &[u8]) -> Result<Vec<u8>, Error> {
         )
     };
     open().ok_or_else(|| {
-        Error::malformed("the bootstrap data in the datastore is damaged; go back to a snapshot with `coracle snapshot restore`")
+        Error::malformed(
+            "the bootstrap data in the datastore is damaged; go back to a snapshot with `coracle snapshot restore`",
+        )
     })
 }
 
