@@ -1,5 +1,7 @@
 //! Several stores on one database: what one does, the others know.
 
+use std::process::Command;
+
 use bytes::Bytes;
 use coracle_etcd_api::lease_client::LeaseClient;
 use coracle_etcd_api::watch_client::WatchClient;
@@ -8,7 +10,7 @@ use futures::{StreamExt, stream};
 use rustix::process::Signal;
 use tonic::{Code, Streaming};
 
-use crate::rig::{Database, Engine, PATIENCE, Served};
+use crate::rig::{Database, Engine, PATIENCE, Served, scratch};
 
 fn pair(engine: Engine) -> (String, Served, Served) {
     let name = Database::fresh_name();
@@ -151,16 +153,47 @@ async fn a_database_that_loses_commits_never_gives_out_a_revision_twice() {
 }
 
 #[tokio::test]
-async fn a_log_with_a_hole_is_refused() {
+async fn a_running_store_leaves_another_clusters_database_alone() {
     for engine in Engine::SHARED {
         let name = Database::fresh_name();
+        let store = Served::start(&engine.server().endpoint(&name), &[]);
+        let ask = |sql: &str| engine.server().ask(&name, sql);
+        let revision = put(&store, "a", "ours").await;
+        ask("UPDATE coracle_head SET identity = identity - 1");
+        assert_eq!(put_leased(&store, "a", "x", 0).await, Err(Code::Unavailable));
+        assert!(store.log().contains("no longer the database"), "{}", store.log());
+        assert_eq!(ask("SELECT revision FROM coracle_head"), revision.to_string());
+        ask("UPDATE coracle_head SET identity = identity + 1");
+        assert_eq!(put(&store, "a", "again").await, revision + 1);
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_database_is_refused_until_it_is_restored() {
+    for engine in Engine::SHARED {
+        let (name, directory) = (Database::fresh_name(), scratch());
         let endpoint = engine.server().endpoint(&name);
+        let snapshot = |words: &[&str]| {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_coracle"));
+            command.current_dir(&directory).arg("snapshot").args(words).args(["--endpoint", &endpoint]);
+            let output = command.output().unwrap();
+            output.status.success().then_some(()).ok_or_else(|| String::from_utf8(output.stderr).unwrap())
+        };
         let mut store = Served::start(&endpoint, &[]);
-        let hole = put(&store, "a", "x").await;
+        let hole = format!("DELETE FROM coracle_log WHERE id = {}", put(&store, "a", "x").await << 24);
         put(&store, "b", "x").await;
         store.stop();
-        engine.server().ask(&name, &format!("DELETE FROM coracle_log WHERE id = {}", hole << 24));
-        let refusal = Served::try_start(&endpoint, &[]).err().unwrap();
-        assert!(refusal.contains("coracle snapshot restore"), "{refusal}");
+        snapshot(&["save"]).unwrap();
+        let file = std::fs::read_dir(&directory).unwrap().next().unwrap().unwrap().file_name().into_string().unwrap();
+        for damage in [&hole, "DROP TABLE coracle_log", "DELETE FROM coracle_head"] {
+            engine.server().ask(&name, damage);
+            let refusal = Served::try_start(&endpoint, &[]).err().unwrap();
+            assert!(refusal.contains("coracle snapshot restore"), "{refusal}");
+            assert!(snapshot(&["restore", &file]).unwrap_err().contains("--force"));
+            snapshot(&["restore", &file, "--force"]).unwrap();
+            let mut store = Served::start(&endpoint, &[]);
+            assert_eq!(get(&store, "a").await, Some(bytes("x")), "{damage}");
+            store.stop();
+        }
     }
 }

@@ -90,17 +90,23 @@ impl Keeper {
             let is_due = self.schedule.wait(last, Timestamp::now()).is_zero();
             if Instant::now() >= retry_at && (is_due || unfinished.is_some()) {
                 let outcome = async {
-                    if is_due {
-                        let entry = self.save().await?;
-                        progress.saved(&entry);
-                        (last, unfinished) = (entry.header.time, Some(entry));
+                    let saved = if is_due { self.save().await.map(Some) } else { Ok(None) };
+                    if let Ok(Some(entry)) = &saved {
+                        progress.saved(entry);
+                        (last, unfinished) = (entry.header.time, Some(entry.clone()));
                     }
-                    self.finish(unfinished.as_ref(), &progress).await
+                    // On a full disk the last one must still reach S3.
+                    let finished = match &unfinished {
+                        Some(entry) => self.finish(entry, &progress).await,
+                        None => Ok(()),
+                    };
+                    unfinished.take_if(|_| finished.is_ok());
+                    saved.and(finished)
                 };
                 match outcome.await {
                     Ok(()) => {
                         supervisor.board().clear(TOPIC);
-                        (unfinished, pause) = (None, FIRST_RETRY);
+                        pause = FIRST_RETRY;
                     }
                     Err(failure) => {
                         progress.failures.inc();
@@ -133,10 +139,10 @@ impl Keeper {
     }
 
     /// Trouble with S3 does not let the disk fill up, nor trouble with the disk keep a snapshot from S3.
-    async fn finish(&self, entry: Option<&Entry>, progress: &Progress) -> Result<(), String> {
+    async fn finish(&self, entry: &Entry, progress: &Progress) -> Result<(), String> {
         let (directory, label, keep) = (self.directory(), self.label.clone(), self.settings.retention);
         let pruned = blocking(move || directory.prune(&label.name, &label.node, keep)).await;
-        if let Some((find_bucket, entry)) = self.bucket.as_ref().zip(entry) {
+        if let Some(find_bucket) = &self.bucket {
             let not_copied = |error| format!("the last snapshot is not in S3, and is sent again: {error}");
             let bucket = find_bucket().await.map_err(not_copied)?;
             if progress.copied_at.get() != entry.header.time.as_second() {

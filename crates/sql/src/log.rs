@@ -91,6 +91,9 @@ pub enum Error {
     /// tables, a newer format. The text names the fix.
     #[error("{0}")]
     Refused(String),
+    /// Tables or rows of ours are gone. Only `replace` still works.
+    #[error("the datastore is damaged: {0}; bring it back with `coracle snapshot restore`")]
+    Damaged(String),
 }
 
 pub type Outcome<'a, T> = BoxFuture<'a, Result<T, Error>>;

@@ -69,5 +69,5 @@ impl Found {
 pub const NO_HEAD: &str = "the row of coracle_head is gone";
 
 pub fn damaged(how: &str) -> Error {
-    Error::Refused(format!("the datastore is damaged: {how}; bring it back with `coracle snapshot restore`"))
+    Error::Damaged(how.into())
 }

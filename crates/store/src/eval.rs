@@ -123,9 +123,13 @@ impl<'a> Eval<'a> {
     }
 
     fn compare(&mut self, compare: &Compare) -> Result<bool, Error> {
-        let range = KeyRange::new(&compare.key, &compare.range_end);
-        let mut records: Vec<_> =
-            self.look(self.base, |state| state.index.scan(&range, self.base).map(|(_, record)| record).collect())?;
+        let mut records: Vec<_> = self.look(self.base, |State { index, .. }| match &compare.range_end[..] {
+            [] => Vec::from_iter(index.get(&compare.key, self.base)),
+            _ => {
+                let range = KeyRange::new(&compare.key, &compare.range_end);
+                index.scan(&range, self.base).map(|(_, record)| record).collect()
+            }
+        })?;
         let holds = |order: std::cmp::Ordering| match CompareResult::try_from(compare.result) {
             Ok(CompareResult::Equal) => order.is_eq(),
             Ok(CompareResult::NotEqual) => order.is_ne(),

@@ -4,6 +4,8 @@
 //! any revision looks only inside the chunks that changed since. kube-apiserver asks for one with every page.
 
 use std::ops::ControlFlow;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::change::{KeyRange, Position, Record};
 
@@ -68,6 +70,9 @@ impl Chunk {
 #[derive(Default)]
 pub struct Index {
     chunks: Vec<Chunk>,
+    /// The chunk and the place in it of the last search, as a guess for the next. A write looks for its key three
+    /// times, and in a large index each search is mostly cache misses.
+    last: [AtomicUsize; 2],
 }
 
 impl Index {
@@ -75,19 +80,37 @@ impl Index {
         self.chunks.partition_point(|chunk| *chunk.entries[0].key <= *key).saturating_sub(1)
     }
 
+    /// The key's chunk, and its place there or the gap where it belongs.
+    fn locate(&self, key: &[u8]) -> Option<(usize, Result<usize, usize>)> {
+        let [at, place] = self.last.each_ref().map(|last| last.load(Relaxed));
+        let key_at = |place: usize| Some(&*self.chunks.get(at)?.entries.get(place)?.key);
+        match key_at(place) {
+            Some(found) if found == key => return Some((at, Ok(place))),
+            Some(next) if key < next && place.checked_sub(1).and_then(key_at).is_some_and(|before| before < key) => {
+                return Some((at, Err(place)));
+            }
+            _ => {}
+        }
+        let at = self.chunk_for(key);
+        let place = self.chunks.get(at)?.find(key);
+        self.last[0].store(at, Relaxed);
+        self.last[1].store(place.unwrap_or_else(|gap| gap), Relaxed);
+        Some((at, place))
+    }
+
     pub fn get(&self, key: &[u8], revision: i64) -> Option<Record> {
-        let chunk = self.chunks.get(self.chunk_for(key))?;
-        chunk.entries[chunk.find(key).ok()?].live_at(revision)
+        let (at, place) = self.locate(key)?;
+        self.chunks[at].entries[place.ok()?].live_at(revision)
     }
 
     /// Records must arrive in the log's order.
     pub fn push(&mut self, key: &[u8], record: Record) {
         let new_entry = || Entry { key: key.into(), latest: record, older: Vec::new() };
-        let at = self.chunk_for(key);
-        let Some(chunk) = self.chunks.get_mut(at) else {
+        let Some((at, place)) = self.locate(key) else {
             return self.chunks.push(Chunk::new(vec![new_entry()]));
         };
-        match chunk.find(key) {
+        let chunk = &mut self.chunks[at];
+        match place {
             Ok(found) => {
                 let entry = &mut chunk.entries[found];
                 chunk.live -= usize::from(entry.latest.is_live());

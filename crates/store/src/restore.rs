@@ -11,6 +11,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 use tokio_stream::wrappers::ReceiverStream;
 
+use crate::backend::shared;
 use crate::backend::sqlite::restore::Claim;
 use crate::change::{MAX_CHANGES_PER_REVISION, MAX_REVISION, Position};
 use crate::endpoint::{Endpoint, Place};
@@ -72,7 +73,7 @@ pub struct Target {
 
 enum Kind {
     File(Claim),
-    Database(Box<dyn Connection>, Head),
+    Database(Box<dyn Connection>, Holds),
 }
 
 impl Target {
@@ -90,11 +91,19 @@ impl Target {
                 }
             }
             Place::Database(address) => {
-                let mut connection = address.connect().await.map_err(|error| failed(&name, error))?;
-                let blank = Head { identity: fastrand::i64(1..), revision: 1, compacted: -1, ..Head::default() };
-                connection.create(blank).await.map_err(|error| failed(&name, error))?;
-                let head = head_when_alone(&mut *connection, &name).await?;
-                Kind::Database(connection, head)
+                let connect = async || address.connect().await.map_err(|error| failed(&name, error));
+                let mut connection = connect().await?;
+                await_alone(&mut *connection, &name).await?;
+                let holds = match survey(&mut *connection).await {
+                    Err(coracle_sql::Error::Damaged(_)) => Holds::Damage,
+                    other => other.map_err(|error| failed(&name, error))?,
+                };
+                if holds == Holds::Damage {
+                    // No connection is used after an error.
+                    drop(connection);
+                    connection = connect().await?;
+                }
+                Kind::Database(connection, holds)
             }
         };
         Ok(Self { name, kind })
@@ -103,8 +112,7 @@ impl Target {
     pub fn holds(&self) -> Holds {
         match &self.kind {
             Kind::File(claim) => claim.holds.clone(),
-            Kind::Database(_, head) if head.revision > 1 => Holds::Data,
-            Kind::Database(..) => Holds::Nothing,
+            Kind::Database(_, holds) => holds.clone(),
         }
     }
 
@@ -125,8 +133,12 @@ impl Target {
                 let kept = replace.await.map_err(io::Error::from).flatten();
                 Ok(Restored { revision, kept: kept.map_err(|error| failed(&name, error))? })
             }
-            Kind::Database(mut connection, _) => {
-                let old = head_when_alone(&mut *connection, &name).await?;
+            Kind::Database(mut connection, holds) => {
+                await_alone(&mut *connection, &name).await?;
+                let old = match holds {
+                    Holds::Damage => Head::default(),
+                    _ => head(&mut *connection).await.map_err(|error| failed(&name, error))?,
+                };
                 let (revision, commits) = (next_revision(revision, age, old.revision)?, old.commits + 1);
                 let head = Head { identity: fastrand::i64(1..), commits, revision, compacted: revision, sum: 0 };
                 let leases: Vec<_> = leases.iter().map(|&(id, ttl)| LeaseRow { id, ttl, commits, revision }).collect();
@@ -152,13 +164,22 @@ fn failed(endpoint: &str, cause: impl Into<Box<dyn std::error::Error + Send + Sy
     RestoreError::Failed { endpoint: endpoint.into(), source: io::Error::other(cause) }
 }
 
-async fn head_when_alone(connection: &mut dyn Connection, name: &str) -> Result<Head, RestoreError> {
+async fn head(connection: &mut dyn Connection) -> Result<Head, coracle_sql::Error> {
+    Ok(connection.peek(Since { id: i64::MAX, commits: i64::MAX, limit: 1 }).await?.head)
+}
+
+async fn survey(connection: &mut dyn Connection) -> Result<Holds, coracle_sql::Error> {
+    connection.create(shared::blank_head()).await?;
+    shared::check(connection).await?;
+    Ok(if head(connection).await?.revision > 1 { Holds::Data } else { Holds::Nothing })
+}
+
+async fn await_alone(connection: &mut dyn Connection, name: &str) -> Result<(), RestoreError> {
     let deadline = Instant::now() + LINGERING;
     loop {
         let mut others = connection.others().await.map_err(|error| failed(name, error))?;
         if others.is_empty() {
-            let nothing = Since { id: i64::MAX, commits: i64::MAX, limit: 1 };
-            return Ok(connection.peek(nothing).await.map_err(|error| failed(name, error))?.head);
+            return Ok(());
         }
         if Instant::now() >= deadline {
             others.sort();

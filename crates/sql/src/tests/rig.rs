@@ -193,7 +193,11 @@ pub async fn load(connection: &mut dyn Connection) -> (Head, Vec<Row>, Vec<Lease
 #[track_caller]
 pub fn refused<T>(outcome: Result<T, Error>, naming: &str) {
     let error = outcome.err();
-    assert!(matches!(&error, Some(Error::Refused(why)) if why.contains(naming)), "{error:?} should name {naming}");
+    let needs_a_person = matches!(error, Some(Error::Refused(_) | Error::Damaged(_)));
+    assert!(
+        needs_a_person && error.as_ref().is_some_and(|error| error.to_string().contains(naming)),
+        "{error:?} should name {naming}"
+    );
 }
 
 #[track_caller]

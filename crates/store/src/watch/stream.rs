@@ -25,6 +25,7 @@ use crate::validate::MAX_WRITE_BYTES;
 const MAX_WATCHES: usize = 100_000;
 /// Stands for every watch in a progress notice, and for none in a refusal.
 const NO_WATCH: i64 = -1;
+const OUTAGE_PAUSE: Duration = Duration::from_millis(250);
 
 type Responses = mpsc::Sender<Result<WatchResponse, Status>>;
 
@@ -242,6 +243,11 @@ impl Session {
         if matches!(page, Err(Error::Compacted)) {
             let compacted = self.store.shared().state.read().compacted;
             return self.cancel(id, compacted).await;
+        }
+        if matches!(page, Err(Error::Unavailable(_))) {
+            self.behind.insert(id, from);
+            tokio::time::sleep(OUTAGE_PAUSE).await;
+            return Ok(());
         }
         let page = page?;
         if page.through < to {

@@ -29,6 +29,10 @@ const GROUP_BYTES: usize = 4 << 20;
 const EXPIRIES_PER_GROUP: usize = 128;
 /// Each try but the last was spent on catching up with other servers.
 const TRIES_TO_LOCK: usize = 20;
+/// A database that can be read may still refuse writes, so one that has failed counts for this long.
+const FAILED_WRITE_COUNTS: Duration = Duration::from_secs(15);
+/// Renewals of leases may have been held up by a wait as long as this.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub enum Write {
@@ -71,6 +75,7 @@ pub struct WriterThread {
     expire_after: Instant,
     sweep_after: Instant,
     failure: Option<Error>,
+    write_failed: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -112,6 +117,7 @@ impl WriterThread {
             expire_after: Instant::now(),
             sweep_after: Instant::now(),
             failure: None,
+            write_failed: None,
         }
     }
 
@@ -184,8 +190,11 @@ impl WriterThread {
         if expires && locked.is_ok() {
             // Expiries go first, so that one cannot hit a lease that the group grants under the same id.
             let leases = self.shared.leases.lock();
-            let expired = leases.expired(Instant::now()).take(EXPIRIES_PER_GROUP);
-            writes.splice(..0, expired.map(|id| (Write::Revoke { id }, None)));
+            let is_renewed =
+                |id| writes.iter().any(|(write, _)| matches!(write, Write::Renew { id: own } if *own == id));
+            let expired = leases.expired(Instant::now()).filter(|&id| !is_renewed(id)).take(EXPIRIES_PER_GROUP);
+            let revocations: Vec<_> = expired.map(|id| (Write::Revoke { id }, None)).collect();
+            writes.splice(..0, revocations);
         }
         let committed = locked.clone().and_then(|()| self.commit(&writes, &mut batch));
         if let Err(error) = &committed {
@@ -193,6 +202,7 @@ impl WriterThread {
             eval::undo(&self.shared, &mut batch, 0);
             batch = Batch::default();
             self.report(Some(error));
+            self.write_failed = Some(Instant::now());
             if expires {
                 self.expire_after = Instant::now() + RETRY_AFTER;
             }
@@ -213,7 +223,11 @@ impl WriterThread {
 
     fn lock(&mut self) -> Result<(), Error> {
         for _ in 0..TRIES_TO_LOCK {
+            let began = Instant::now();
             let news = self.database.begin()?;
+            if began.elapsed() > LONG_WAIT {
+                self.shared.leases.lock().reprieve(Instant::now());
+            }
             let is_locked = matches!(news, News::Commits(_));
             self.take(news);
             if is_locked {
@@ -242,7 +256,9 @@ impl WriterThread {
         }
         if matches!(self.failure, Some(Error::Unavailable(_))) {
             self.shared.leases.lock().reprieve(Instant::now());
-            self.report(None);
+            if self.write_failed.is_none_or(|failed| failed.elapsed() > FAILED_WRITE_COUNTS) {
+                self.report(None);
+            }
         }
     }
 
@@ -299,6 +315,7 @@ impl WriterThread {
     fn report(&mut self, failure: Option<&Error>) {
         self.shared.disk_full.store(failure == Some(&Error::NoSpace), Relaxed);
         failure.inspect(|_| self.metrics.failed());
+        self.write_failed = self.write_failed.filter(|_| failure.is_some());
         if self.failure.as_ref() == failure {
             return;
         }

@@ -44,7 +44,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
         Command::List { output, options } => list(&Subject::find(options)?, output).await?,
         Command::Prune(options) => {
             let subject = Subject::find(options)?;
-            if prune(&subject, subject.bucket().await?.as_ref()).await? == 0 {
+            if prune(&subject, true, subject.bucket().await?.as_ref()).await? == 0 {
                 let (name, node) = (subject.name(), subject.node());
                 eprintln!("No snapshot named {name} of {node} is beyond the retention. --name picks others.");
             }
@@ -64,9 +64,10 @@ async fn save(subject: &Subject) -> Result<()> {
         bucket.upload(&entry).await.context(not_copied)?;
         print(format!("Copied it to {}\n", bucket.location(&entry.file_name)))?;
     }
-    if ["etcd-snapshot-retention", "etcd-s3-retention"].iter().any(|name| subject.flags.given(name).is_some()) {
-        prune(subject, bucket.as_ref()).await?;
-    }
+    // A retention that is meant for S3 must not delete anything here.
+    let given = |name| subject.flags.given(name).is_some();
+    let bucket = bucket.filter(|_| given("etcd-s3-retention") || given("etcd-snapshot-retention"));
+    prune(subject, given("etcd-snapshot-retention"), bucket.as_ref()).await?;
     Ok(())
 }
 
@@ -82,12 +83,15 @@ async fn list(subject: &Subject, format: listing::Format) -> Result<()> {
     outcome.context("those in S3 are not listed")
 }
 
-async fn prune(subject: &Subject, bucket: Option<&Bucket>) -> Result<usize> {
+async fn prune(subject: &Subject, locally: bool, bucket: Option<&Bucket>) -> Result<usize> {
     let (name, node) = (subject.name(), subject.node());
     let report = |deleted: Vec<coracle_backup::Entry>| {
         deleted.iter().try_for_each(|entry| print(format!("Deleted {}\n", entry.location))).map(|()| deleted.len())
     };
-    let mut count = report(subject.directory().prune(name, &node, subject.settings.snapshots.retention)?)?;
+    let mut count = 0;
+    if locally {
+        count += report(subject.directory().prune(name, &node, subject.settings.snapshots.retention)?)?;
+    }
     if let Some(bucket) = bucket {
         count += report(bucket.prune(name, &node).await?)?;
     }

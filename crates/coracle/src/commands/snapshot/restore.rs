@@ -60,12 +60,15 @@ pub async fn run(Args { snapshot: mut name, force, mut options }: Args) -> Resul
     let target = Target::claim(&endpoint).await?;
     let has_data = target.holds() == Holds::Data;
     ensure!(force || !has_data, "{endpoint} has data; to replace it, add --force. What it holds now will be kept");
+    ensure!(
+        force || !(endpoint.is_shared() && target.holds() == Holds::Damage),
+        "{endpoint} is damaged, so what it holds cannot be kept as a snapshot; dump it with the database's own tools if \
+         you want it, and add --force"
+    );
     if has_data && endpoint.is_shared() {
         let (source, label) = (Source::Database(endpoint.clone()), label("before-restore", &subject.node()));
-        let entry = source.save(&subject.directory(), &label, false).await.context(
-            "nothing was changed, since what the database holds could not be saved; if it is damaged, restore into a \
-             new one",
-        )?;
+        let saved = source.save(&subject.directory(), &label, false).await;
+        let entry = saved.context("nothing was changed, since what the database holds could not be saved")?;
         print(format!("What the database held is kept in {}\n", entry.location))?;
     }
 

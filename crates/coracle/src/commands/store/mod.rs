@@ -34,11 +34,21 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let endpoint = args.endpoint(|name| std::env::var_os(name))?;
     let tls = args.tls()?.map(Arc::new);
     crate::logging::init(args.debug);
+    keep_freed_memory();
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(serve(&endpoint, tls, &args));
     // An interrupted opening may still be waiting for a database or a name server.
     runtime.shutdown_timeout(Duration::from_secs(1));
     outcome.map(|()| ExitCode::SUCCESS)
+}
+
+/// Each group of writes frees what the next one needs, and glibc would hand it to the kernel in between.
+fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in [(libc::M_MMAP_THRESHOLD, 4 << 20), (libc::M_TRIM_THRESHOLD, 16 << 20)] {
+        // SAFETY: it takes two numbers, and may be called at any time.
+        unsafe { libc::mallopt(setting, bytes) };
+    }
 }
 
 async fn serve(endpoint: &Endpoint, tls: Option<Arc<MutualTls>>, args: &Serve) -> anyhow::Result<()> {

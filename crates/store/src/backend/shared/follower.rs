@@ -26,6 +26,8 @@ pub enum Fit {
     FarAhead,
     /// The database has lost commits that this server has seen.
     Rewound,
+    /// Another database, or this one made anew or restored.
+    Foreign,
 }
 
 /// The rows that store a batch, and the head that they lead to.
@@ -52,14 +54,15 @@ impl Follower {
         let (ours, theirs) = (self.head, news.head);
         let sum = news.rows.iter().fold(ours.sum, |sum, row| sum.wrapping_add(row.mark));
         let last = news.rows.last().map_or(ours.revision, |row| Position(row.id).revision());
-        let is_whole = (ours.identity, sum, last) == (theirs.identity, theirs.sum, theirs.revision)
+        let is_whole = (sum, last) == (theirs.sum, theirs.revision)
             && theirs.commits >= ours.commits
             && theirs.compacted >= ours.compacted;
         match is_whole {
+            _ if theirs.identity != ours.identity => Fit::Foreign,
             true if theirs.compacted > ours.revision => Fit::LacksLeases,
             true => Fit::Follows,
             false if theirs.compacted > ours.revision => Fit::FarAhead,
-            false if theirs.identity == ours.identity && news.rows.len() as i64 >= MOST_ROWS => Fit::FarAhead,
+            false if news.rows.len() as i64 >= MOST_ROWS => Fit::FarAhead,
             false => Fit::Rewound,
         }
     }

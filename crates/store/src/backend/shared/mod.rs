@@ -8,6 +8,9 @@ mod follower;
 mod reader;
 mod writer;
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
 use bytes::Bytes;
 use coracle_sql::{Address, Connection, Head, Row};
 use parking_lot::Mutex;
@@ -26,6 +29,8 @@ use writer::SharedWriter;
 struct Remote {
     address: Address,
     runtime: Handle,
+    /// Counts the writer's connections. After a fail-over, an older one of a reader may lead to the old primary.
+    generation: Arc<AtomicU64>,
 }
 
 impl Remote {
@@ -53,10 +58,10 @@ pub struct Opened {
 impl SharedDatabase {
     pub async fn open(address: &Address) -> Result<Opened, coracle_sql::Error> {
         let mut connection = address.connect().await?;
-        connection.create(Head { identity: fastrand::i64(1..), revision: 1, compacted: -1, ..Head::default() }).await?;
+        connection.create(blank_head()).await?;
         let warnings = connection.durability_warnings().await?;
         let (follower, replay, summary) = load(&mut *connection).await?;
-        let remote = Remote { address: address.clone(), runtime: Handle::current() };
+        let remote = Remote { address: address.clone(), runtime: Handle::current(), generation: Arc::default() };
         Ok(Opened { database: Self { remote, loaded: Mutex::new(Some(follower)) }, replay, summary, warnings })
     }
 }
@@ -76,6 +81,15 @@ impl Backend for SharedDatabase {
     }
 }
 
+pub fn blank_head() -> Head {
+    Head { identity: fastrand::i64(1..), revision: 1, compacted: -1, ..Head::default() }
+}
+
+/// Fails as a start would, if rows are missing.
+pub async fn check(connection: &mut dyn Connection) -> Result<(), coracle_sql::Error> {
+    load(connection).await.map(drop)
+}
+
 async fn load(connection: &mut dyn Connection) -> Result<(Follower, Replay, Summary), coracle_sql::Error> {
     use super::Loader;
 
@@ -92,11 +106,7 @@ async fn load(connection: &mut dyn Connection) -> Result<(Follower, Replay, Summ
     };
     let (head, leases) = connection.load(&mut visit).await?;
     if after_gap > head.compacted.max(1) + 1 || last.max(head.compacted) != head.revision {
-        return Err(coracle_sql::Error::Refused(
-            "rows are missing from the table coracle_log, which is left as it is; put a snapshot in its place with \
-             `coracle snapshot restore`"
-                .into(),
-        ));
+        return Err(coracle_sql::Error::Damaged("rows are missing from coracle_log".into()));
     }
     let live = || leases.iter().filter(|lease| lease.ttl > 0);
     live().for_each(|lease| replay.lease(lease.id, lease.ttl));

@@ -1,6 +1,7 @@
 //! Reads values and history from a shared database, over a connection of its own.
 
 use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use coracle_sql::Connection;
@@ -15,17 +16,20 @@ const ROWS_PER_QUERY: usize = 2000;
 pub struct SharedReader {
     remote: Remote,
     connection: Option<Box<dyn Connection>>,
+    generation: u64,
 }
 
 impl SharedReader {
     pub(super) fn new(remote: Remote) -> Self {
-        Self { remote, connection: None }
+        Self { remote, connection: None, generation: 0 }
     }
 
     fn ask<T>(&mut self, ask: impl AsyncFn(&mut dyn Connection) -> Result<T, coracle_sql::Error>) -> Result<T, Error> {
+        let generation = self.remote.generation.load(SeqCst);
+        let is_current = std::mem::replace(&mut self.generation, generation) == generation;
         let outcome = self.remote.runtime.block_on(async {
             // A connection that lay idle may have died unnoticed, which says nothing about the database now.
-            if let Some(mut connection) = self.connection.take()
+            if let Some(mut connection) = self.connection.take().filter(|_| is_current)
                 && let Ok(answer) = ask(&mut *connection).await
             {
                 return Ok((connection, answer));

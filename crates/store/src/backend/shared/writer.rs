@@ -1,6 +1,7 @@
 //! The writer's connection to a shared database: it takes the lock, commits, and hears of others' commits.
 
 use std::ops::ControlFlow;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -20,8 +21,8 @@ const SOONEST_POLL: Duration = Duration::from_millis(5);
 const LATEST_POLL: Duration = Duration::from_millis(200);
 const RECONNECT: Duration = Duration::from_millis(250);
 const MEASURE_EVERY: Duration = Duration::from_secs(5);
-/// Far more revisions than another server can have seen beyond this one.
-const JUMP: i64 = 100_000_000;
+/// A server that had seen even more jumps again. A restore must land further on, so this is well below its jump.
+const JUMP: i64 = 1_000_000;
 
 type Sql<T> = Result<T, coracle_sql::Error>;
 
@@ -71,6 +72,7 @@ impl SharedWriter {
             Ok((Some(connection), pushes))
         });
         (self.connection, self.pushes) = connected.map_err(|error| self.remote.failure(error))?;
+        self.remote.generation.fetch_add(1, SeqCst);
         Ok(())
     }
 
@@ -117,12 +119,27 @@ async fn catch_up(connection: &mut dyn Connection, follower: &mut Follower, lock
             return Ok(News::Unlocked(follower.follow(news, true)));
         }
     }
+    if fit == Fit::Foreign {
+        return Err(another_history());
+    }
     if fit == Fit::Rewound {
         jump(connection, follower).await?;
     }
     let (loaded, replay, summary) = load(connection).await?;
+    if loaded.head().identity != follower.head().identity {
+        return Err(another_history());
+    }
     *follower = loaded;
     Ok(News::Everything(Box::new(replay), summary))
+}
+
+/// Serving it could show every kubelet an empty cluster.
+fn another_history() -> coracle_sql::Error {
+    coracle_sql::Error::Refused(
+        "it is no longer the database that this server started on, and is left as it is; lead the endpoint back to \
+         that one, or after a restore, restart this server"
+            .into(),
+    )
 }
 
 /// Clients hold revisions that the database has lost, and would give out again for other changes. So the log moves

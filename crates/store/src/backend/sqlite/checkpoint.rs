@@ -47,6 +47,9 @@ impl Checkpoints {
             Err(Error::NoSpace) => self.failed = Some(Instant::now()),
             outcome => outcome?,
         }
+        // Enough for the inner pages of the tables, which every search passes.
+        let kibibytes = (session.size_bytes()? >> 17).clamp(2 << 10, 64 << 10);
+        session.connection.execute_batch(&format!("PRAGMA cache_size = -{kibibytes}"))?;
         Ok(())
     }
 }

@@ -25,7 +25,7 @@ use crate::error::{Error, OpenError};
 
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITER_SETTINGS: &str = "
-    PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -4096;
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -2048;
     PRAGMA journal_size_limit = 16777216;";
 /// Every commit empties a reader's cache, so a large one is no use.
 const READER_SETTINGS: &str = "PRAGMA query_only = ON; PRAGMA cache_size = -256;";
