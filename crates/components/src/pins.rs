@@ -173,6 +173,12 @@ mod tests {
                 "cni-plugins-linux-arm64-v1.9.1.tgz.sha256",
             ),
             (Program::Etcd, github("etcd-io/etcd@v3.5.26/"), "etcd-v3.5.26-linux-arm64.tar.gz", "SHA256SUMS"),
+            (
+                Program::Helm,
+                "https://get.helm.sh/".into(),
+                "helm-v4.2.0-linux-arm64.tar.gz",
+                "helm-v4.2.0-linux-arm64.tar.gz.sha256sum",
+            ),
         ];
         for (program, base, file, checksums) in cases {
             let pin = Pin::of(program).unwrap();

@@ -22,6 +22,7 @@ pub enum Program {
     Nft,
     Etcd,
     Etcdctl,
+    Helm,
 }
 
 use Program::*;
@@ -34,7 +35,7 @@ impl Program {
     pub const CONTROL_PLANE: &[Self] = &[KubeApiserver, KubeControllerManager, KubeScheduler];
     /// A machine that runs pods.
     pub const NODE: &[Self] = &[Kubelet, KubeProxy, Containerd, ContainerdShim, Ctr, Runc, Cni, Nft];
-    /// A server with its own node, and kubectl: everything but etcd.
+    /// A server with its own node, and kubectl: everything but etcd and helm.
     pub const SERVER: &[Self] = &[
         KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet, KubeProxy, Kubectl,
         Containerd, ContainerdShim, Ctr, Runc, Cni, Nft,
@@ -42,7 +43,7 @@ impl Program {
     pub const ETCD: &[Self] = &[Etcd, Etcdctl];
     pub const ALL: &[Self] = &[
         KubeApiserver, KubeControllerManager, KubeScheduler, Kubelet, KubeProxy, Kubectl,
-        Containerd, ContainerdShim, Ctr, Runc, Cni, Nft, Etcd, Etcdctl,
+        Containerd, ContainerdShim, Ctr, Runc, Cni, Nft, Etcd, Etcdctl, Helm,
     ];
 }
 
@@ -63,6 +64,7 @@ impl Program {
             Nft => "nft",
             Etcd => "etcd",
             Etcdctl => "etcdctl",
+            Helm => "helm",
         }
     }
 
@@ -86,7 +88,7 @@ impl Program {
     pub(crate) fn version_args(self) -> &'static [&'static str] {
         match self {
             Kubectl => &["version", "--client"],
-            Etcdctl => &["version"],
+            Etcdctl | Helm => &["version"],
             ContainerdShim => &["-v"],
             Cni => &[],
             _ => &["--version"],

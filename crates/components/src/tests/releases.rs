@@ -22,7 +22,7 @@ async fn every_release_is_installed_for_both_processors_with_one_download_each()
                 assert!(is_executable(&file) && fs::read(&file).unwrap() == contents(name, arch), "{name}");
             }
         }
-        assert_eq!(world.server.offsets().len(), 10);
+        assert_eq!(world.server.offsets().len(), 11);
         assert!(world.partial_downloads().is_empty());
         let size = contents("runc", arch).len();
         assert_says(
