@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::proxy::Upstream;
 use crate::strangers::Strangers;
-use crate::{Credentials, Limits, Policy, Routes, connection, tls};
+use crate::{Aggregated, Credentials, Limits, Policy, Routes, connection, tls};
 
 pub struct Config {
     pub policy: Policy,
@@ -33,6 +33,7 @@ pub struct Gateway(Arc<Shared>);
 
 pub(crate) struct Shared {
     pub config: Config,
+    pub aggregated: Option<Aggregated>,
     strangers: Arc<Strangers>,
     generation: ArcSwap<Generation>,
     renewing: Mutex<()>,
@@ -66,14 +67,19 @@ pub(crate) struct Door {
 
 impl Gateway {
     pub fn new(config: Config) -> Self {
+        Self::with_aggregated(config, None)
+    }
+
+    pub fn with_aggregated(config: Config, aggregated: Option<Aggregated>) -> Self {
         let credentials = config.credentials.borrow().clone();
         Self(Arc::new(Shared {
             strangers: Strangers::new(config.limits.unproven_connections),
-            generation: ArcSwap::from_pointee(Generation::new(&config, credentials)),
+            generation: ArcSwap::from_pointee(Generation::new(&config, credentials, aggregated.as_ref())),
             renewing: Mutex::new(()),
             held_with_certificate: Semaphore::new(config.limits.held_requests),
             held_without: Semaphore::new(config.limits.held_requests),
             config,
+            aggregated,
         }))
     }
 
@@ -116,7 +122,7 @@ impl Shared {
             let _turn = self.renewing.lock();
             current().unwrap_or_else(|| {
                 let credentials = self.config.credentials.borrow().clone();
-                let generation = Arc::new(Generation::new(&self.config, credentials));
+                let generation = Arc::new(Generation::new(&self.config, credentials, self.aggregated.as_ref()));
                 self.generation.store(generation.clone());
                 generation
             })
@@ -137,12 +143,12 @@ impl Shared {
 }
 
 impl Generation {
-    fn new(config: &Config, credentials: Arc<Credentials>) -> Self {
+    fn new(config: &Config, credentials: Arc<Credentials>, aggregated: Option<&Aggregated>) -> Self {
         let lanes = config.upstream.map(|address| Lanes {
             certified: Upstream::new(address, &tls::client(&credentials, Some(&credentials.front_proxy))),
             proven: Upstream::new(address, &tls::client(&credentials, None)),
             unproven: Upstream::new(address, &tls::client(&credentials, None)),
         });
-        Self { acceptor: Arc::new(tls::server(&config.policy, &credentials)).into(), lanes, credentials }
+        Self { acceptor: Arc::new(tls::server(&config.policy, &credentials, aggregated)).into(), lanes, credentials }
     }
 }

@@ -4,6 +4,7 @@
 //! or none. `identity` decides who is calling, `headers` keeps callers from saying so themselves,
 //! and `proxy` moves the bytes and knows nothing of either.
 
+mod aggregated;
 pub mod body;
 mod connection;
 mod credentials;
@@ -22,6 +23,7 @@ mod strangers;
 mod tests;
 mod tls;
 
+pub use aggregated::Aggregated;
 pub use body::{Body, BoxError};
 pub use credentials::{Credentials, CredentialsError, Pem};
 pub use gateway::{Config, Gateway};

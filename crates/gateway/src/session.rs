@@ -18,7 +18,7 @@ use crate::identity::{self, Judgement, Verdict, Verified};
 use crate::proxy::{Failure, Upgrade};
 use crate::status::{status, try_again};
 use crate::strangers::Seat;
-use crate::{Body, Caller, Credentials, OwnApi, body, headers};
+use crate::{Aggregated, Body, Caller, Credentials, OwnApi, body, headers};
 
 pub struct Session {
     door: Arc<Door>,
@@ -26,6 +26,8 @@ pub struct Session {
     presented: Vec<CertificateDer<'static>>,
     /// The last judgement of `presented`, and the credentials that it was made under.
     judged: Mutex<Option<(Arc<Credentials>, Judgement)>>,
+    /// The same under the CAs of proxies.
+    judged_as_proxy: Mutex<Option<Judgement>>,
     upgrading: AtomicBool,
     pub seat: Seat,
     /// Cancelled when the caller had better connect anew.
@@ -34,8 +36,8 @@ pub struct Session {
 
 impl Session {
     pub fn new(door: Arc<Door>, address: SocketAddr, presented: Vec<CertificateDer<'static>>, seat: Seat) -> Self {
-        let (judged, upgrading, spent) = Default::default();
-        Self { door, address, presented, judged, upgrading, seat, spent }
+        let (judged, judged_as_proxy, upgrading, spent) = Default::default();
+        Self { door, address, presented, judged, judged_as_proxy, upgrading, seat, spent }
     }
 
     pub fn is_upgrading(&self) -> bool {
@@ -68,6 +70,20 @@ impl Session {
         judgement.verdict.clone()
     }
 
+    /// The aggregated API, if the caller is a kube-apiserver that acts as a proxy.
+    fn aggregated(&self, verified: Option<&Verified>) -> Option<&Aggregated> {
+        let shared = &self.door.shared;
+        let api = shared.aggregated.as_ref()?;
+        if self.presented.is_empty() || verified.is_some_and(|known| known.identity.user != api.proxy_name) {
+            return None;
+        }
+        let (mut judged, now) = (self.judged_as_proxy.lock(), unix_now());
+        judged.take_if(|judgement| !judgement.stands.contains(&now));
+        let judge = || identity::judge(&self.presented, &api.proxy_cas, &shared.config.policy, now);
+        let verdict = &judged.get_or_insert_with(judge).verdict;
+        matches!(verdict, Verdict::Verified(proxy) if proxy.identity.user == api.proxy_name).then_some(api)
+    }
+
     pub async fn answer(self: &Arc<Self>, request: Request<Incoming>) -> Response<Body> {
         let busy = (!self.seat.is_proven()).then(|| self.seat.busy());
         let is_http2 = request.version() == Version::HTTP_2;
@@ -95,6 +111,10 @@ impl Session {
 
     async fn route(self: &Arc<Self>, request: Request<Incoming>, verified: Option<&Verified>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
+        if let Some(api) = self.aggregated(verified).filter(|api| api.routes.claims(&head)) {
+            self.seat.prove();
+            return api.routes.handle(Request::from_parts(head, body)).await;
+        }
         let Some(routes) = self.door.routes.iter().find(|routes| routes.claims(&head)) else {
             return self.forward(head, body::boxed(body), verified, &self.door.shutdown).await;
         };

@@ -14,13 +14,15 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
 };
 
+use crate::aggregated::ByName;
 use crate::identity::signature;
-use crate::{Credentials, Policy};
+use crate::{Aggregated, Credentials, Policy};
 
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> =
     LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
 
-pub fn server(policy: &Policy, credentials: &Credentials) -> ServerConfig {
+pub fn server(policy: &Policy, credentials: &Credentials, aggregated: Option<&Aggregated>) -> ServerConfig {
+    let other = aggregated.map(|api| (api.host, api.certificate.clone()));
     let mut provider = CryptoProvider::clone(&PROVIDER);
     provider.cipher_suites.retain(|suite| policy.allows(suite));
     let versions: &[_] = if policy.allows_tls12() { &[&TLS13, &TLS12] } else { &[&TLS13] };
@@ -28,7 +30,7 @@ pub fn server(policy: &Policy, credentials: &Credentials) -> ServerConfig {
         .with_protocol_versions(versions)
         .expect("every policy keeps the suites of TLS 1.3")
         .with_client_cert_verifier(Arc::new(ProofOfKey { authorities: credentials.client_ca_names.clone() }))
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(credentials.serving.clone())));
+        .with_cert_resolver(Arc::new(ByName { usual: credentials.serving.clone(), other }));
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     // A resumed session would bring back the certificate that its client has since renewed.
     config.session_storage = Arc::new(NoServerSessionStorage {});

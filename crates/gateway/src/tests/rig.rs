@@ -106,8 +106,15 @@ impl Rig {
         let (listener, address) = listen().await;
         let shutdown = CancellationToken::new();
         let stop = shutdown.clone();
-        let serving =
-            tokio::spawn(async move { Gateway::new(config).serve(listener, vec![Arc::new(Local)], stop).await });
+        let aggregated = crate::Aggregated {
+            host: "aggregated.test",
+            certificate: Arc::new(SingleCertAndKey::from(pki.credentials().front_proxy.clone())),
+            proxy_cas: vec![pki.proxy_ca.chain[0].clone().into()],
+            proxy_name: crate::FRONT_PROXY_NAME.into(),
+            routes: Arc::new(NamedUser),
+        };
+        let gateway = Gateway::with_aggregated(config, Some(aggregated));
+        let serving = tokio::spawn(async move { gateway.serve(listener, vec![Arc::new(Local)], stop).await });
         Self { pki, address, credentials, ready, shutdown, serving }
     }
 
@@ -225,7 +232,7 @@ pub async fn listen() -> (TcpListener, SocketAddr) {
 }
 
 pub fn acceptor(pki: &Pki) -> TlsAcceptor {
-    Arc::new(tls::server(&Policy::default(), &pki.credentials())).into()
+    Arc::new(tls::server(&Policy::default(), &pki.credentials(), None)).into()
 }
 
 async fn stand_in(pki: &Pki) -> SocketAddr {
@@ -295,6 +302,19 @@ fn switch_to_echo(mut request: Request<Incoming>) -> Response<Body> {
         let _ = to.shutdown().await;
     });
     response.body(body::empty()).unwrap()
+}
+
+struct NamedUser;
+
+impl Routes for NamedUser {
+    fn claims(&self, head: &request::Parts) -> bool {
+        head.uri.path() == "/aggregated"
+    }
+
+    fn handle(&self, request: Request<Incoming>) -> BoxFuture<'_, Response<Body>> {
+        let seen = json!({"named": request.headers()["x-remote-user"].to_str().unwrap()});
+        Box::pin(async move { Response::new(body::full(seen.to_string())) })
+    }
 }
 
 struct Local;

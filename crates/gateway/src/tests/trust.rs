@@ -182,3 +182,18 @@ async fn local_routes_learn_the_caller_from_the_gateway_alone() {
         assert_eq!(seen, json!({"address": "127.0.0.1", "identity": identity, "headers": []}));
     }
 }
+
+#[tokio::test]
+async fn only_the_front_proxys_certificate_names_a_user_to_an_aggregated_api() {
+    let rig = Rig::start().await;
+    let named = async |who| json_of(rig.http2(who).await.get("/aggregated", FORGED).await).await["named"].clone();
+    assert_eq!(named(Some(&rig.pki.proxy)).await, "root");
+    let others = [
+        rig.user(crate::FRONT_PROXY_NAME, &["system:masters"]),
+        Draft::user(crate::FRONT_PROXY_NAME, &[]).signed_by(&Draft::ca("proxy").self_signed()),
+        Draft::user("another-proxy", &[]).signed_by(&rig.pki.proxy_ca),
+    ];
+    for who in others.iter().map(Some).chain([None]) {
+        assert_eq!(json_of(rig.http2(who).await.get("/aggregated", FORGED).await).await["named"], Value::Null);
+    }
+}
