@@ -34,6 +34,13 @@ impl Rules {
         allowed.then_some(SocketAddr::new(address, port))
     }
 
+    /// A node that is a server also offers its gateway, which has the port of every other's. The metrics API is there.
+    pub fn allow_gateway(&self, target: &str, port: u16) -> Option<SocketAddr> {
+        let asked: SocketAddr = target.strip_prefix("tcp/")?.parse().ok()?;
+        let is_own = self.node_addresses.contains(&asked.ip()) && asked.port() == port;
+        (self.mode == EgressMode::Pod && is_own).then_some(asked)
+    }
+
     fn local(&self, port: u16) -> Option<SocketAddr> {
         let address = match self.kubelet.ip() {
             _ if port != self.kubelet.port() => (port == STREAM_PORT).then_some(Ipv4Addr::LOCALHOST.into())?,

@@ -31,7 +31,7 @@ impl Answerer {
     }
 
     pub async fn answer(&self, server: SocketAddr, target: &str, stream: TunnelStream) {
-        let Some(address) = self.permitted(target).await else {
+        let Some(address) = self.permitted(server, target).await else {
             let mode = self.rules.mode;
             self.log(&format!("refused to connect server {server} to {target}: egress mode {mode} does not allow it"));
             return stream.fail(&format!("the node does not allow {target}"));
@@ -46,8 +46,9 @@ impl Answerer {
         }
     }
 
-    async fn permitted(&self, target: &str) -> Option<SocketAddr> {
-        if let Some(address) = self.rules.allow(target, &Items::new()) {
+    async fn permitted(&self, server: SocketAddr, target: &str) -> Option<SocketAddr> {
+        let gateway = || self.rules.allow_gateway(target, server.port());
+        if let Some(address) = self.rules.allow(target, &Items::new()).or_else(gateway) {
             return Some(address);
         }
         let mut pods = self.pods.clone()?;

@@ -105,6 +105,17 @@ fn an_address_that_a_dead_node_left_goes_to_the_one_that_is_connected() {
     assert_eq!(both_down, "nodes down, gone all claim the address 192.0.2.3");
 }
 
+#[test]
+fn in_mode_pod_a_server_reaches_the_gateway_at_the_nodes_own_address() {
+    let allows = |mode, target| {
+        let (kubelet, node_addresses) = (([0, 0, 0, 0], 10250).into(), vec![[192, 0, 2, 2].into()]);
+        Rules { mode, kubelet, node_addresses, cluster_ranges: Vec::new() }.allow_gateway(target, 6443).is_some()
+    };
+    assert!(allows(EgressMode::Pod, "tcp/192.0.2.2:6443"));
+    assert!(!allows(EgressMode::Pod, "tcp/192.0.2.2:22") && !allows(EgressMode::Pod, "tcp/192.0.2.3:6443"));
+    assert!(!allows(EgressMode::Agent, "tcp/192.0.2.2:6443"));
+}
+
 fn allow(mode: EgressMode, kubelet: &str, target: &str) -> Option<String> {
     let rules = Rules {
         mode,
