@@ -36,12 +36,18 @@ pub struct Control {
     held: Descriptors,
     fed: bool,
     own_process: bool,
+    drain: Duration,
 }
 
 impl Control {
     /// Makes this process the packet server `name`: gives up every privilege, and sends `tracing` to its log.
     /// Call it before any thread is started.
     pub fn enter(name: &str) -> io::Result<Self> {
+        Self::enter_in_group(name, privileges::NOBODY)
+    }
+
+    /// Like [`Self::enter`], with a group by which rules can tell its connections from others.
+    pub fn enter_in_group(name: &str, group: u32) -> io::Result<Self> {
         if !is_packet_server() {
             return Err(io::Error::other("a node starts its packet servers itself; run `coracle server` or `agent`"));
         }
@@ -49,7 +55,7 @@ impl Control {
         rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
         // Started through /proc/self/exe, it would be listed as "exe".
         rustix::thread::set_name(&std::ffi::CString::new(format!("coracle-{name}"))?)?;
-        privileges::give_up()?;
+        privileges::give_up(group)?;
         // Whoever connects learns the credentials of the last caller of `listen`.
         rustix::net::listen(&listener, 16)?;
         log::install()?;
@@ -60,7 +66,12 @@ impl Control {
 
     pub(crate) fn new(listener: UnixListener) -> Self {
         let door = Door { listener: Arc::new(listener), watched: None };
-        Self { door: Some(door), wire: None, held: Descriptors::new(), fed: false, own_process: false }
+        Self { door: Some(door), wire: None, held: Descriptors::new(), fed: false, own_process: false, drain: DRAIN }
+    }
+
+    /// In place of [`DRAIN`]. The node must agree, by [`PacketServer::draining_for`](crate::PacketServer::draining_for).
+    pub fn draining_for(self, drain: Duration) -> Self {
+        Self { drain, ..self }
     }
 
     /// Waits, also through the supervisor's absence. Cancel-safe. A server that stops calling it counts as hung.
@@ -122,7 +133,7 @@ impl Control {
             }
             Frame::Retire => {
                 (self.door, self.wire, self.held) = (None, None, Descriptors::new());
-                self.end_after(DRAIN + Duration::from_secs(1));
+                self.end_after(self.drain + Duration::from_secs(1));
                 Some(Event::Retire)
             }
             Frame::Hello(_) | Frame::Pong => return Err(wire::invalid("the supervisor sent a packet server's frame")),

@@ -51,6 +51,7 @@ pub struct PacketServer {
     name: &'static str,
     launch: Launch,
     build: Option<String>,
+    drain: Duration,
     state: Arc<Mutex<State>>,
     /// Held while processes are started or stopped.
     starts: Arc<tokio::sync::Mutex<Starts>>,
@@ -66,11 +67,17 @@ impl PacketServer {
             name,
             launch: Launch::Process { arguments: vec!["packet-server".to_owned(), name.to_owned()] },
             build: None,
+            drain: DRAIN,
             state: Arc::new(Mutex::new(State { held: None, report, link: None })),
             starts: Arc::new(tokio::sync::Mutex::new(Starts { last: None, backoff: RESTART })),
         };
         server.list_survivor();
         server
+    }
+
+    /// How long a process may go on beside its successor, in place of [`DRAIN`].
+    pub fn draining_for(self, drain: Duration) -> Self {
+        Self { drain, ..self }
     }
 
     /// For tests: `serve` runs on a thread, with the privileges and namespaces of the one that connects.
@@ -161,7 +168,8 @@ impl PacketServer {
     }
 
     fn see_off(&self, instance: Instance) {
-        self.supervisor.background(Tier::Client, async move { _ = instance.end(DRAIN + LAST_BREATH).await });
+        let grace = self.drain + LAST_BREATH;
+        self.supervisor.background(Tier::Client, async move { _ = instance.end(grace).await });
     }
 
     /// Learns what the running processes hold, ends those of no use, and returns the one to adopt.

@@ -10,6 +10,9 @@ pub fn run() -> Result<ExitCode> {
     crate::cold_code::release();
     match name.to_str() {
         Some(name @ coracle_dns::NAME) => coracle_dns::serve(Control::enter(name)?)?,
+        Some(name @ coracle_router::NAME) => {
+            coracle_router::serve(Control::enter_in_group(name, coracle_router::GROUP)?)?
+        }
         Some(name) if coracle_wireguard::SERVERS.contains(&name) => coracle_wireguard::serve(Control::enter(name)?)?,
         _ => bail!("a node starts its packet servers itself; run `coracle server` or `coracle agent`"),
     }

@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 use crate::body::{self, Body, BoxError};
 pub use dial::{Dial, Io};
 use pool::{Lane, Pool};
-use replay::Replay;
+pub use replay::Replay;
 pub use tcp::TcpDial;
 
 pub const PING_INTERVAL: Duration = Duration::from_secs(30);
