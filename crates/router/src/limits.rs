@@ -8,8 +8,10 @@ pub const HANDSHAKE: Duration = Duration::from_secs(10);
 pub const FIRST_REQUEST: Duration = Duration::from_secs(20);
 /// From the end of one answer to the end of the next request's headers. Longer than load balancers commonly wait.
 pub const IDLE: Duration = Duration::from_secs(90);
-/// For an endpoint to accept a connection, or to acknowledge a request on a kept one. One lost packet fits in.
+/// For an endpoint to accept a connection, or to acknowledge an idempotent request. One lost packet fits in.
 pub const CONNECT: Duration = Duration::from_secs(2);
+/// For it to acknowledge any other request, or what is sent over HTTP/2. After that it counts as vanished.
+pub const VANISHED: Duration = Duration::from_secs(8);
 /// From the end of a request to the start of its answer, unless the route says otherwise.
 pub const ANSWER: Duration = Duration::from_secs(300);
 /// How long a connection with a body or a WebSocket under way may carry nothing, unless the route says otherwise.

@@ -59,15 +59,15 @@ impl Dialer {
         let tcp = connect(self.address).await.inspect_err(|error| {
             *self.timed_out.lock() = (error.kind() == io::ErrorKind::TimedOut).then(Instant::now);
         })?;
-        match self.protocol {
-            Protocol::Http1 => Ok((Box::new(tcp), Version::HTTP_11)),
-            Protocol::H2c => Ok((Box::new(tcp), wanted)),
-            Protocol::Https => {
-                let tls = tls::connector(wanted == Version::HTTP_2).connect(self.name.clone(), tcp).await?;
-                let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
-                Ok((Box::new(tls), if is_http2 { Version::HTTP_2 } else { Version::HTTP_11 }))
-            }
+        if self.protocol != Protocol::Https {
+            watch(&tcp, wanted)?;
+            return Ok((Box::new(tcp), wanted));
         }
+        let tls = tls::connector(wanted == Version::HTTP_2).connect(self.name.clone(), tcp).await?;
+        let (tcp, session) = tls.get_ref();
+        let spoken = if session.alpn_protocol() == Some(b"h2") { Version::HTTP_2 } else { Version::HTTP_11 };
+        watch(tcp, spoken)?;
+        Ok((Box::new(tls), spoken))
     }
 }
 
@@ -75,4 +75,12 @@ impl Dial for Dialer {
     fn dial(&self, wanted: Version) -> BoxFuture<'_, io::Result<(Box<dyn Io>, Version)>> {
         self.open(wanted).boxed()
     }
+}
+
+/// Over HTTP/1.1 this would also cut off an endpoint that is merely slow to read an upload.
+fn watch(tcp: &TcpStream, spoken: Version) -> io::Result<()> {
+    if spoken == Version::HTTP_2 {
+        rustix::net::sockopt::set_tcp_user_timeout(tcp, limits::VANISHED.as_millis() as u32)?;
+    }
+    Ok(())
 }

@@ -62,12 +62,14 @@ impl Kept {
         };
         line.wire.written.set(0);
         let mut answer = pin!(line.sender.send_request(request(head, body)));
-        let outcome = match timeout(limits::CONNECT, &mut answer).await {
+        let may_repeat = head.method.is_idempotent();
+        let outcome = match timeout(if may_repeat { limits::CONNECT } else { limits::VANISHED }, &mut answer).await {
             Ok(outcome) => outcome,
             // A pod that has vanished closes nothing. Only the acknowledgements may be lost, though.
-            Err(_) if head.method.is_idempotent() && line.wire.is_unacknowledged() => {
+            Err(_) if line.wire.is_unacknowledged() => {
                 self.spares.take();
-                return Err(Fault::Unreachable("it acknowledges nothing".into()));
+                let fault = if may_repeat { Fault::Unreachable } else { Fault::Broken };
+                return Err(fault("it acknowledges nothing".into()));
             }
             Err(_) => answer.await,
         };

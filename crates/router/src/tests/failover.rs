@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 use super::rig::*;
 use super::streams::{assert_echoes, echo, upgrade};
 use crate::limits;
-use crate::table::{Options, Protocol};
+use crate::table::{Options, Protocol, Routes};
 
 const EMPTY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
 
@@ -47,6 +47,26 @@ fn a_pod_that_has_vanished_loses_no_request() {
         ask_each("PUT").await;
         rig.serve(Protocol::Http1, &[1, 3], Options::default()).await;
         ask_each("POST").await;
+    });
+}
+
+#[test]
+fn a_vanished_pod_is_given_up_also_over_http2_and_for_a_post() {
+    within(async |rig| {
+        let _pods = (Pod::mirror(1).await, Pod::mirror(2).await);
+        rig.endpoints("one", Protocol::Http1, &[1, 2]);
+        rig.endpoints("two", Protocol::H2c, &[1, 2]);
+        let paths = vec![prefix("/one", to("one")), prefix("/two", to("two"))];
+        rig.publish(Routes { hosts: [("a.test".into(), paths)].into(), default: None }).await;
+        let ask_each = async |method, url| {
+            let mut client = Client::plain(false).await;
+            client.ask(method, url, "").await.0.max(client.ask(method, url, "").await.0)
+        };
+        let both = async || tokio::join!(ask_each("POST", "http://a.test/one"), ask_each("GET", "http://a.test/two"));
+        assert_eq!(both().await, (200, 200));
+        rig.net.sh("nft 'table ip gone { chain in { type filter hook input priority 0
+                    ip daddr 10.42.0.2 tcp dport 8080 drop; }; }'");
+        assert_eq!(both().await, (502, 200));
     });
 }
 
