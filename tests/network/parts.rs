@@ -45,7 +45,9 @@ fn every_part_steps_aside_for_the_users_own() {
     traffic.stranger.ask(Transport::Tcp, traffic.service, PATIENCE).expect("no policy");
     assert_eq!(host.sh("ss -Hlntu 'sport = 10053'"), "");
     let listed = || cluster.kubectl(&["get", "-n", "kube-system", "services,endpointslices", "-o", "name"]);
-    eventually("the DNS Service to go", PATIENCE, || Some(listed()).filter(|all| !all.is_empty()).map_or(Ok(()), Err));
+    eventually("the DNS Service to go", PATIENCE, || {
+        Some(listed()).filter(|all| all.contains("kube-dns")).map_or(Ok(()), Err)
+    });
     cluster.apply(USERS_DNS);
 
     restart(&host, &["--disable-kube-proxy", "--flannel-backend=none"]);

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use coracle_config::{Args, CONTROLLER_MANAGER_PORT, EgressMode, SCHEDULER_PORT, ServerSettings};
+use coracle_config::{Args, CONTROLLER_MANAGER_PORT, EgressMode, Packaged, SCHEDULER_PORT, ServerSettings};
 use coracle_host::proxy;
 use coracle_pki::server::{Ca, Files, Leaf};
 use coracle_supervise::{Process, Tier};
@@ -95,7 +95,9 @@ egressSelections:
 }
 
 fn egress_file(settings: &ServerSettings) -> Option<PathBuf> {
-    let wanted = settings.network.egress_mode != EgressMode::Disabled;
+    // Also without tunnels, this is the way to the metrics API that needs no service proxy.
+    let wanted = settings.network.egress_mode != EgressMode::Disabled
+        || !settings.disabled.packaged.contains(&Packaged::MetricsServer);
     wanted.then(|| settings.layout.server_etc().join("egress-selector-config.yaml"))
 }
 
@@ -157,7 +159,10 @@ fn apiserver(settings: &ServerSettings, files: &Files, datastore: &Datastore, ad
         .set("shutdown-watch-termination-grace-period", "2s");
     datastore.add_arguments(&mut args);
     if let Some(file) = egress_file(settings) {
-        args.set("egress-selector-config-file", file.display()).set("enable-aggregator-routing", true);
+        args.set("egress-selector-config-file", file.display());
+    }
+    if network.egress_mode != EgressMode::Disabled {
+        args.set("enable-aggregator-routing", true);
     }
     let extra = &settings.control_plane.apiserver_args;
     let users = extra.merge(Args::new());

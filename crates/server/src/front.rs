@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use coracle_config::ServerSettings;
 use coracle_control_plane::{Keyring, Plan};
-use coracle_gateway::{Config, Credentials, Gateway, Limits, Pem, Policy, Routes};
+use coracle_gateway::{Aggregated, Config, Credentials, Gateway, Limits, Pem, Policy, Routes};
 use coracle_host::notify::FileWatch;
 use coracle_join::{ClusterConfig, JoinRoutes, NodePasswords, Reserved};
 use coracle_pki::server::{Ca, Files, Issuer, Leaf};
@@ -49,6 +49,7 @@ pub(crate) struct Front<'a> {
     pub(crate) tunnels: Arc<TunnelServer>,
     pub(crate) passwords: Arc<NodePasswords>,
     pub(crate) addons: Vec<Arc<dyn Routes>>,
+    pub(crate) aggregated: Option<Aggregated>,
 }
 
 impl Front<'_> {
@@ -61,13 +62,14 @@ impl Front<'_> {
         server
             .supervisor
             .task("reloading the gateway's certificates", move || sources.clone().follow(credentials.clone()));
-        let gateway = Gateway::new(Config {
+        let config = Config {
             policy,
             credentials: current,
             upstream: server.api.apiserver.as_ref().map(|_| server.plan.apiserver_address()),
             ready: server.api.ready.clone(),
             limits: Limits::default(),
-        });
+        };
+        let gateway = Gateway::with_aggregated(config, self.aggregated.take());
         let hub = server.hub.as_ref().map(|hub| hub.routes.clone()).unwrap_or_default();
         let metrics = MetricsRoutes::new(&server.settings, server.api.client.clone(), &server.supervisor);
         let mut routes = std::mem::take(&mut self.addons);

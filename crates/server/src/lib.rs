@@ -167,7 +167,7 @@ impl Server {
             plan,
             certificates,
             api,
-            egress: egress_socket.map(|socket| egress::serve(socket, dialer, supervisor)),
+            egress: egress_socket.map(|socket| egress::serve(socket, addons.egress.unwrap_or(dialer), supervisor)),
             member,
             reachable,
             nodes,
@@ -176,7 +176,8 @@ impl Server {
             etcd::keep(member, &server);
         }
         snapshots::start(settings, &server.api.client, supervisor)?;
-        Front { server: &server, issuer, keyring, tunnels, passwords, addons: addons.routes }.serve(listeners)?;
+        let (aggregated, addons) = (addons.aggregated, addons.routes);
+        Front { server: &server, issuer, keyring, tunnels, passwords, addons, aggregated }.serve(listeners)?;
         Ok(server)
     }
 

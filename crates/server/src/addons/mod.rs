@@ -15,7 +15,7 @@ use coracle_addon::{Cluster, Desk, NodeRoutes};
 use coracle_components::Components;
 use coracle_config::ServerSettings;
 use coracle_control_plane::Plan;
-use coracle_gateway::Routes;
+use coracle_gateway::{Aggregated, Routes};
 use coracle_pki::server::Issuer;
 use coracle_tunnel::Dial;
 use coracle_watch::{Node, View};
@@ -42,6 +42,9 @@ pub(crate) struct Started {
     desks: Vec<(&'static str, Arc<dyn Desk>)>,
     /// For the supervisor's port.
     pub(crate) routes: Vec<Arc<dyn Routes>>,
+    pub(crate) aggregated: Option<Aggregated>,
+    /// Dials for kube-apiserver, in place of the context's dialer.
+    pub(crate) egress: Option<Arc<dyn Dial>>,
     /// What must be in place before the server calls itself ready, as `status` names it after "waiting for".
     pub(crate) awaited: Vec<(&'static str, BoxFuture<'static, ()>)>,
 }
