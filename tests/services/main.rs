@@ -28,7 +28,7 @@ const CASES: u8 = 60;
 fn the_proxy_and_kube_proxy_agree_on_who_answers_and_whom_they_see() {
     let seed = std::env::var("CORACLE_SEED").map_or(4, |seed| seed.parse().unwrap());
     let ranges = RANGES.map(|range| format!("--server-arg={range}"));
-    let cluster = Sandbox::up("services", &[&ranges[0], &ranges[1]]);
+    let cluster = Sandbox::up("services", &[&ranges[0], &ranges[1], "--server-arg=--disable=servicelb"]);
     let (node, cases) = (cluster.host(NODE), Case::random(seed, CASES));
     let world = Topology::around(&node.net());
     let host = world.net(HOST);
@@ -58,7 +58,7 @@ fn the_proxy_and_kube_proxy_agree_on_who_answers_and_whom_they_see() {
     host.sh("nft delete table inet fault");
 
     node.stop();
-    node.start_with(&["--", RANGES[0], RANGES[1], "--service-proxy=kube-proxy"]);
+    node.start_with(&["--", RANGES[0], RANGES[1], "--disable=servicelb", "--service-proxy=kube-proxy"]);
     eventually("our rules to go", PATIENCE, || {
         if host.sh("nft list chains").contains("svc-dispatch") { Err(String::new()) } else { Ok(()) }
     });

@@ -31,6 +31,7 @@ impl Joined<'_> {
             let proxy = Proxy {
                 node_name: self.identity.name.to_string(),
                 node_ips: self.addresses.clone(),
+                external_ips: self.settings.node.external_ips.clone(),
                 cluster_ranges: self.cluster.pod_ranges(),
                 service_ranges: self.cluster.service_ranges(),
             };

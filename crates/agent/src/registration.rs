@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use coracle_config::EgressMode;
+use coracle_config::{Args, EgressMode, ExtraArgs};
 use coracle_supervise::Tier;
 use coracle_watch::{Items, Node, View};
 use k8s_openapi::api::core::v1 as core;
@@ -13,11 +13,10 @@ use tokio::sync::oneshot;
 use crate::Joined;
 
 impl Joined<'_> {
-    /// By these k3s's marks a server knows to expect a tunnel, and whether pods can be reached through it.
+    /// By these k3s's marks a server knows to expect a tunnel, and whether pods can be reached through it. The
+    /// cloud controller takes the Node's addresses from them.
     pub(crate) fn annotate(&self, client: kube::Client, own: View<Node>) {
-        let list = |addresses: &[IpAddr]| {
-            addresses.iter().map(ToString::to_string).reduce(|list, next| format!("{list},{next}"))
-        };
+        let node = &self.settings.node;
         let reaches_pods = matches!(self.egress_mode(), EgressMode::Pod | EgressMode::Cluster);
         let name = self.identity.name.to_string();
         let patch = json!({"metadata": {
@@ -25,8 +24,10 @@ impl Joined<'_> {
             "annotations": {
                 "k3s.io/hostname": name,
                 coracle_watch::DNS_ANNOTATION: self.cluster.has_built_in_dns().then_some("true"),
-                "k3s.io/internal-ip": list(&self.addresses),
-                "k3s.io/external-ip": list(&self.settings.node.external_ips),
+                "k3s.io/internal-ip": list(&internal_addresses(&node.kubelet_args, &self.addresses)),
+                "k3s.io/external-ip": list(&node.external_ips),
+                "k3s.io/internal-dns": list(&node.internal_dns),
+                "k3s.io/external-dns": list(&node.external_dns),
             },
         }});
         let nodes = kube::Api::all(client);
@@ -39,12 +40,14 @@ impl Joined<'_> {
     pub(crate) async fn follow_readiness(&self, mut own: View<Node>) {
         let (board, boot, needs_network) =
             (self.supervisor.board().clone(), coracle_host::boot_id(), self.has_own_cni());
+        // The user installs an external cloud controller into a cluster that has started.
+        let has_cloud = !self.cluster.disable_cloud_controller;
         let (ready, was_ready) = oneshot::channel();
         self.supervisor.background(Tier::Client, async move {
             let mut ready = Some(ready);
             loop {
                 let was_ready = ready.is_none();
-                let obstacle = |nodes: &Items<Node>| obstacle(nodes.values().next(), &boot, was_ready);
+                let obstacle = |nodes: &Items<Node>| obstacle(nodes.values().next(), &boot, was_ready, has_cloud);
                 let wait = board.wait("the node to be Ready");
                 let cleared = own.wait_for(|nodes| {
                     let Some(cause) = obstacle(nodes) else { return Some(()) };
@@ -58,18 +61,33 @@ impl Joined<'_> {
                 cleared.await;
                 drop(wait);
                 ready.take().map(|ready| ready.send(()));
-                own.wait_for(|nodes| self::obstacle(nodes.values().next(), &boot, true)).await;
+                own.wait_for(|nodes| self::obstacle(nodes.values().next(), &boot, true, has_cloud)).await;
             }
         });
         let _ = was_ready.await;
     }
 }
 
-fn obstacle(node: Option<&Node>, boot: &str, was_ready: bool) -> Option<String> {
+fn list(items: &[impl ToString]) -> Option<String> {
+    items.iter().map(ToString::to_string).reduce(|list, next| format!("{list},{next}"))
+}
+
+/// What `--kubelet-arg node-ip` names goes before our choice, as it does without a cloud controller.
+fn internal_addresses(kubelet_args: &ExtraArgs, chosen: &[IpAddr]) -> Vec<IpAddr> {
+    let args = kubelet_args.merge(Args::new());
+    let given = args.get("node-ip").unwrap_or_default().split(',').filter_map(|text| text.trim().parse().ok());
+    let given: Vec<IpAddr> = given.filter(|address: &IpAddr| !address.is_unspecified()).collect();
+    if given.is_empty() { chosen.to_vec() } else { given }
+}
+
+fn obstacle(node: Option<&Node>, boot: &str, was_ready: bool, has_cloud: bool) -> Option<String> {
     match node {
         None if was_ready => Some("its Node was deleted; restart Coracle to register it again".to_owned()),
         None => Some("the kubelet has not registered it; see logs/kubelet.log in the data directory".to_owned()),
         Some(node) if node.boot_id != boot => Some("the kubelet has not reported since the machine started".to_owned()),
+        Some(node) if has_cloud && node.awaits_cloud => {
+            Some("the cloud controller has yet to remove its taint; `coracle status` on a server says why".to_owned())
+        }
         Some(node) => node.not_ready.clone(),
     }
 }

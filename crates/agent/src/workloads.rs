@@ -88,6 +88,7 @@ impl Joined<'_> {
             cluster_dns: self.cluster.dns_addresses(),
             cluster_domain: self.cluster.cluster_domain.clone(),
             built_in_dns: self.cluster.has_built_in_dns(),
+            has_cloud_controller: !self.cluster.disable_cloud_controller,
             credential_provider: self.settings.runtime.image_credential_provider.clone(),
         })
     }

@@ -52,6 +52,8 @@ impl Layout {
         agent_etc_containerd => "agent/etc/containerd",
         agent_etc_cni => "agent/etc/cni/net.d",
         agent_etc_flannel => "agent/etc/flannel",
+        agent_volumes => "agent/volumes.json",
+        storage => "storage",
         cni_bin => "data/cni",
         logs => "logs",
         run => "run",

@@ -82,8 +82,7 @@ impl ClusterConfig {
             flannel_external_ip: network.flannel_external_ip,
             built_in_dns: Some(!disabled.packaged.contains(&Packaged::Coredns)),
             egress_selector_mode: network.egress_mode.to_string(),
-            // Told otherwise, a node would wait, tainted, for a cloud controller that does not run.
-            disable_cloud_controller: true,
+            disable_cloud_controller: !disabled.has_cloud_controller(),
             cloud_controller_turned_off: Some(disabled.cloud_controller),
             disable_network_policy: disabled.network_policy,
             disable_kube_proxy: disabled.kube_proxy,
@@ -96,10 +95,16 @@ impl ClusterConfig {
         }
     }
 
-    /// A plain upstream control plane says nothing of itself, and brings its own network and proxy.
+    /// A plain upstream control plane says nothing of itself, and brings its own network, proxy and cloud.
     pub fn of_plain_cluster() -> Self {
         let (cluster_domain, flannel_backend) = ("cluster.local".to_owned(), "none".to_owned());
-        Self { cluster_domain, flannel_backend, disable_kube_proxy: true, ..Self::default() }
+        Self {
+            cluster_domain,
+            flannel_backend,
+            disable_kube_proxy: true,
+            disable_cloud_controller: true,
+            ..Self::default()
+        }
     }
 
     /// Servers from before the split ports name only one.
@@ -117,6 +122,11 @@ impl ClusterConfig {
 
     pub fn dns_addresses(&self) -> Vec<IpAddr> {
         list_or_single(&self.dns_addresses, self.dns_address.as_ref().and_then(|address| address.parse().ok()))
+    }
+
+    /// As opposed to a k3s server, whose add-ons are pods.
+    pub fn is_from_coracle(&self) -> bool {
+        self.cloud_controller_turned_off.is_some()
     }
 
     /// A k3s server runs CoreDNS pods instead.

@@ -6,6 +6,8 @@ use std::net::IpAddr;
 
 use coracle_watch::{Protocol, ServicePort, ServiceSpec};
 
+use crate::route::Here;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
     V4,
@@ -74,9 +76,9 @@ pub struct Target<'a> {
     pub port: &'a ServicePort,
 }
 
-pub fn frontends<'a>(spec: &'a ServiceSpec, families: &[Family]) -> BTreeMap<Frontend, Target<'a>> {
+pub fn frontends<'a>(spec: &'a ServiceSpec, here: &Here) -> BTreeMap<Frontend, Target<'a>> {
     let mut found = BTreeMap::new();
-    for &cluster_ip in spec.cluster_ips.iter().filter(|address| families.contains(&Family::of(**address))) {
+    for &cluster_ip in spec.cluster_ips.iter().filter(|address| here.families.contains(&Family::of(**address))) {
         let family = Family::of(cluster_ip);
         for port in &spec.ports {
             let mut add = |kind, place, number| {
@@ -87,12 +89,19 @@ pub fn frontends<'a>(spec: &'a ServiceSpec, families: &[Family]) -> BTreeMap<Fro
             if let Some(node_port) = port.node_port {
                 add(Kind::NodePort, Place::Node(family), node_port);
             }
-            for (kind, addresses) in
-                [(Kind::LoadBalancer, &spec.load_balancer_ips), (Kind::External, &spec.external_ips)]
-            {
-                for &address in addresses.iter().filter(|address| Family::of(**address) == family) {
-                    add(kind, Place::Address(address), port.port);
-                }
+            // The built-in load balancer's addresses are the nodes' own, so a port counts only once it is confirmed.
+            let is_confirmed =
+                |address: &IpAddr| spec.balanced.as_ref().map(|it| it.lists(*address, (port.protocol, port.port)));
+            let is_alike = |address: &&IpAddr| Family::of(**address) == family;
+            for address in spec.load_balancer_ips.iter().filter(is_alike).filter(|it| is_confirmed(it) != Some(false)) {
+                add(Kind::LoadBalancer, Place::Address(*address), port.port);
+            }
+            let mut own = here.proxy.node_ips.iter().chain(&here.proxy.external_ips);
+            if own.any(|address| is_confirmed(address) == Some(true)) && spec.balances_family_of(cluster_ip) {
+                add(Kind::LoadBalancer, Place::Node(family), port.port);
+            }
+            for address in spec.external_ips.iter().filter(is_alike) {
+                add(Kind::External, Place::Address(*address), port.port);
             }
         }
     }

@@ -35,6 +35,8 @@ const FIRST_REQUEST: u64 = 1;
 pub struct Proxy {
     pub node_name: String,
     pub node_ips: Vec<IpAddr>,
+    /// What is sent to these may arrive at any address of the node, translated on its way.
+    pub external_ips: Vec<IpAddr>,
     /// Callers from these are pods.
     pub cluster_ranges: Vec<IpNet>,
     pub service_ranges: Vec<IpNet>,

@@ -129,7 +129,7 @@ impl Model {
     }
 
     fn claims_of(&self, key: &Arc<str>, service: &Service) -> Vec<Claim> {
-        let (all, created) = (frontends(&service.spec, &self.here.families), service.spec.created);
+        let (all, created) = (frontends(&service.spec, &self.here), service.spec.created);
         all.into_iter().map(|(frontend, to)| Claim { frontend, kind: to.kind, created, key: key.clone() }).collect()
     }
 
@@ -141,7 +141,7 @@ impl Model {
     fn render(&self, key: &Arc<str>, into: &mut Rendered) {
         let Some(service) = self.services.get(key) else { return };
         let (here, affinity_seconds, mut needs) = (&self.here, service.spec.affinity_seconds, BTreeSet::new());
-        for (frontend, target) in frontends(&service.spec, &here.families) {
+        for (frontend, target) in frontends(&service.spec, here) {
             if self.claimants(frontend).next() != Some(key) {
                 continue;
             }

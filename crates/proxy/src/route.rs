@@ -7,7 +7,7 @@ use coracle_watch::{Endpoint, Hints, Service, ServiceSpec};
 use ipnet::IpNet;
 
 use crate::Proxy;
-use crate::frontend::{Family, Frontend, Kind, Place, Target};
+use crate::frontend::{Family, Frontend, Kind, Target};
 
 /// This node, as far as the choice of endpoints depends on it.
 #[derive(Clone, Debug)]
@@ -92,10 +92,7 @@ pub fn route(here: &Here, service: &Service, frontend: Frontend, target: Target<
     } else {
         (Action::Forward(anywhere, masquerade), None)
     };
-    let sources = match frontend.place {
-        Place::Address(address) if target.kind == Kind::LoadBalancer => sources(here, spec, address),
-        _ => None,
-    };
+    let sources = if target.kind == Kind::LoadBalancer { sources(here, spec, frontend.family()) } else { None };
     let serving = all.iter().filter(|(_, endpoint)| endpoint.ready || endpoint.serving).map(|(address, _)| *address);
     Route { action, shortcut, sources, serving: serving.collect() }
 }
@@ -158,8 +155,7 @@ fn hinted<'a>(here: &'a Here, all: &Endpoints<'_>) -> impl Fn(&Endpoint) -> bool
 }
 
 /// Ranges of one family say nothing about the other.
-fn sources(here: &Here, spec: &ServiceSpec, balancer: IpAddr) -> Option<Vec<IpNet>> {
-    let family = Family::of(balancer);
+fn sources(here: &Here, spec: &ServiceSpec, family: Family) -> Option<Vec<IpNet>> {
     let mut ranges: Vec<IpNet> = of_family(&spec.source_ranges, family).collect();
     // A node that holds the balancer's address calls from it.
     let node_ip = here.proxy.node_ips.iter().find(|address| Family::of(**address) == family);

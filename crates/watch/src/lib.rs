@@ -1,5 +1,6 @@
 //! Clients of the Kubernetes API, and slim views of cluster objects.
 
+mod balanced;
 mod client;
 mod feed;
 mod node;
@@ -9,9 +10,11 @@ mod services;
 mod slice;
 mod view;
 
+pub use balanced::{BALANCER_MANAGER, Balanced, Listed, POOL_LABEL};
 pub use client::{Https, api_client, api_client_expecting, describe, describe_chain, has_code, https};
 pub use feed::{Changed, Feed, Items};
-pub use node::{DNS_ANNOTATION, FLANNEL_PREFIX, Node, watch_nodes};
+pub use node::{DNS_ANNOTATION, FLANNEL_PREFIX, Node, UNINITIALIZED_TAINT, watch_nodes};
+pub use node::{INGRESS_ANNOTATION, INGRESS_OBSTACLE_ANNOTATION, INGRESS_PORTS};
 pub use pod::{Pod, watch_pods};
 pub use service::{Protocol, ServiceKind, ServicePort, ServiceSpec};
 pub use services::{Service, watch_services};

@@ -13,6 +13,13 @@ use crate::View;
 pub const FLANNEL_PREFIX: &str = "flannel.alpha.coreos.com/";
 /// `true` on a Node whose agent runs the built-in DNS.
 pub const DNS_ANNOTATION: &str = "coracle.io/serves-dns";
+/// Those of [`INGRESS_PORTS`] that the built-in ingress holds on a Node, with commas between them.
+pub const INGRESS_ANNOTATION: &str = "coracle.io/ingress-ports";
+/// Why it does not hold them all, though it should.
+pub const INGRESS_OBSTACLE_ANNOTATION: &str = "coracle.io/ingress-obstacle";
+pub const INGRESS_PORTS: [u16; 2] = [80, 443];
+/// A kubelet that is told of a cloud controller registers with it.
+pub const UNINITIALIZED_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
@@ -25,15 +32,22 @@ pub struct Node {
     pub boot_id: String,
     /// Why pods cannot be scheduled here yet, as Kubernetes says it. `None` when they can.
     pub not_ready: Option<String>,
+    /// It has [`UNINITIALIZED_TAINT`].
+    pub awaits_cloud: bool,
     /// It is run by an agent, which opens tunnels, and not by a kubelet alone.
     pub has_agent: bool,
     /// Its agent lets servers reach pods through those tunnels.
     pub carries_egress: bool,
     pub zone: Option<String>,
+    /// The label `kubernetes.io/hostname`, which need not be its name.
+    pub hostname: Option<String>,
     /// The annotations under [`FLANNEL_PREFIX`], by the rest of their names.
     pub flannel: BTreeMap<String, String>,
     /// The built-in DNS answers at its internal addresses.
     pub serves_dns: bool,
+    /// From [`INGRESS_ANNOTATION`], in order.
+    pub ingress_ports: Vec<u16>,
+    pub ingress_obstacle: Option<String>,
 }
 
 /// All Nodes, or only the one with this name.
@@ -66,13 +80,21 @@ impl Node {
             kubelet_port: port.and_then(|endpoint| u16::try_from(endpoint.port).ok()).filter(|port| *port != 0),
             boot_id: status.node_info.as_ref().map(|info| info.boot_id.clone()).unwrap_or_default(),
             not_ready: not_ready(&spec, &status),
+            awaits_cloud: spec.taints.iter().flatten().any(|taint| taint.key == UNINITIALIZED_TAINT),
             has_agent: annotations.contains_key("k3s.io/hostname"),
             carries_egress: labels.contains_key("egress.k3s.io/cluster"),
+            hostname: labels.remove("kubernetes.io/hostname"),
             zone: labels.remove("topology.kubernetes.io/zone"),
             flannel: flannel.map(|(name, value)| (name.to_owned(), value.clone())).collect(),
+            ingress_ports: ingress_ports(annotations.get(INGRESS_ANNOTATION).map_or("", String::as_str)),
+            ingress_obstacle: annotations.get(INGRESS_OBSTACLE_ANNOTATION).map(|why| why.chars().take(400).collect()),
             serves_dns: annotations.get(DNS_ANNOTATION).is_some_and(|value| value == "true"),
         }
     }
+}
+
+fn ingress_ports(list: &str) -> Vec<u16> {
+    INGRESS_PORTS.into_iter().filter(|port| list.split(',').any(|listed| listed.parse() == Ok(*port))).collect()
 }
 
 fn not_ready(spec: &core::NodeSpec, status: &core::NodeStatus) -> Option<String> {

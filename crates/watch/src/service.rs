@@ -5,9 +5,11 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
 
+use crate::Balanced;
 use crate::slice::compact;
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Protocol {
@@ -67,6 +69,8 @@ pub struct ServiceSpec {
     pub external_ips: Vec<IpAddr>,
     /// From the status, without those whose `ipMode` is `Proxy`.
     pub load_balancer_ips: Vec<IpAddr>,
+    /// Set if it is for the built-in load balancer.
+    pub balanced: Option<Box<Balanced>>,
     /// Empty means anyone.
     pub source_ranges: Vec<IpNet>,
     pub internal_local: bool,
@@ -83,7 +87,19 @@ pub struct ServiceSpec {
 }
 
 impl ServiceSpec {
+    /// Whether the built-in load balancer may answer in this address's family. A proxy admits anyone in a family
+    /// that the source ranges leave out, so that one is not served.
+    pub fn balances_family_of(&self, address: IpAddr) -> bool {
+        let is_alike = |other: IpAddr| other.is_ipv4() == address.is_ipv4();
+        self.cluster_ips.iter().copied().any(is_alike)
+            && (self.source_ranges.is_empty() || self.source_ranges.iter().map(IpNet::addr).any(is_alike))
+    }
+
     pub fn slim(service: core::Service) -> Self {
+        let balanced = Balanced::of(&service).map(Box::new);
+        // Other load balancers enforce the annotation themselves.
+        let annotated = service.metadata.annotations.as_ref().and_then(|all| all.get(SOURCE_RANGES));
+        let annotated = annotated.filter(|_| balanced.is_some()).map(|list| list.split(',').map(Into::into).collect());
         let (spec, labels) = (service.spec.unwrap_or_default(), service.metadata.labels.unwrap_or_default());
         let balancers = service.status.and_then(|status| status.load_balancer?.ingress).unwrap_or_default();
         let balancers = balancers.into_iter().filter(|ingress| ingress.ip_mode.as_deref() != Some("Proxy"));
@@ -97,7 +113,7 @@ impl ServiceSpec {
         });
         let timeout = spec.session_affinity_config.and_then(|config| config.client_ip?.timeout_seconds);
         let timeout = timeout.and_then(|seconds| u32::try_from(seconds).ok()).unwrap_or(DEFAULT_AFFINITY_SECONDS);
-        let ranges = spec.load_balancer_source_ranges.into_iter().flatten();
+        let ranges = spec.load_balancer_source_ranges.filter(|it| !it.is_empty()).or(annotated).into_iter().flatten();
         Self {
             kind: match spec.type_.as_deref() {
                 Some("NodePort") => ServiceKind::NodePort,
@@ -111,6 +127,7 @@ impl ServiceSpec {
             ports: compact(ports),
             external_ips: addresses(spec.external_ips.into_iter().flatten()),
             load_balancer_ips: addresses(balancers.filter_map(|ingress| ingress.ip)),
+            balanced,
             // The API lets these keep the spaces of a comma-separated annotation.
             source_ranges: compact(ranges.filter_map(|range| Some(range.trim().parse::<IpNet>().ok()?.trunc()))),
             internal_local: spec.internal_traffic_policy.as_deref() == Some("Local"),

@@ -48,7 +48,6 @@ const fn arguments(name: &'static str, help: &'static str) -> Flag {
 
 const OWN_CONTAINERD: &str = "leave it out to use the managed containerd";
 const IMAGE_ARCHIVES: &str = "put image archives in agent/images in the data directory";
-const NO_CLOUD_CONTROLLER: &str = "leave it out, since no cloud controller runs";
 
 const GENERAL: &[Flag] = &[
     text("config", "FILE", "Settings file; FILE.d/*.yaml is read after it")
@@ -84,9 +83,8 @@ const NODE: &[Flag] = &[
     comma_list("node-ip", "ADDRESS", "Addresses of this node, if not those of the default route's interface")
         .short('i'),
     comma_list("node-external-ip", "ADDRESS", "Addresses of this node as seen from outside"),
-    comma_list("node-internal-dns", "NAME", "Internal DNS names of this node").not_yet("use --node-ip"),
-    comma_list("node-external-dns", "NAME", "External DNS names of this node")
-        .not_yet("use --node-external-ip, and --tls-san for the certificate"),
+    comma_list("node-internal-dns", "NAME", "Internal DNS names of this node"),
+    comma_list("node-external-dns", "NAME", "External DNS names of this node"),
     text("resolv-conf", "FILE", "Resolver configuration for pods").env("RESOLV_CONF"),
     text("flannel-iface", "INTERFACE", "Interface for traffic between nodes, and the source of the node's address"),
     text("flannel-conf", "FILE", "Overlay configuration that overrides the built-in one"),
@@ -186,9 +184,9 @@ const NETWORK: &[Flag] = &[
     switch("flannel-external-ip", "Send traffic between nodes to their external addresses"),
     text("egress-selector-mode", "MODE", "What kube-apiserver reaches by tunnel: disabled, agent, pod or cluster")
         .default("agent"),
-    text("servicelb-namespace", "NAMESPACE", "Namespace of the load balancer")
+    text("servicelb-namespace", "NAMESPACE", "Namespace of the load balancer's pods")
         .default("kube-system")
-        .not_yet("use NodePort Services, or install a load balancer"),
+        .not_yet("leave it out, since the load balancer runs no pods and serves every namespace"),
 ];
 
 const CLUSTER: &[Flag] = &[
@@ -246,13 +244,14 @@ const PARTS: &[Flag] = &[
     comma_list(
         "disable",
         "NAME",
-        "Part to leave out: coredns, servicelb, traefik, local-storage, metrics-server or hub",
+        "Part to leave out: coredns, servicelb, traefik, local-storage, metrics-server, hub, or a manifest's name",
     ),
     switch("disable-scheduler", "Run no scheduler"),
     switch("disable-cloud-controller", "Run no cloud controller"),
     switch("disable-kube-proxy", "Run no service proxy"),
     switch("disable-network-policy", "Do not enforce NetworkPolicy objects"),
     switch("disable-helm-controller", "Do not install HelmChart objects"),
+    switch("ingress-allow-external-name", "Let an Ingress lead to an ExternalName Service"),
     switch("disable-agent", "Run no kubelet, so that this server is no node").hidden(),
     switch("disable-apiserver", "Run no kube-apiserver").hidden(),
     switch("disable-controller-manager", "Run no controller manager").hidden(),
@@ -261,16 +260,14 @@ const PARTS: &[Flag] = &[
     arguments("kube-scheduler-arg", "Argument for the scheduler"),
     arguments("kube-controller-manager-arg", "Argument for the controller manager").aliases(&["kube-controller-arg"]),
     arguments("kube-cloud-controller-manager-arg", "Argument for the cloud controller")
-        .aliases(&["kube-cloud-controller-arg"])
-        .not_yet(NO_CLOUD_CONTROLLER),
+        .aliases(&["kube-cloud-controller-arg"]),
     arguments("etcd-arg", "Argument for managed etcd"),
     text("default-local-storage-path", "DIR", "Where local volumes are kept")
-        .derived("storage in the data directory", storage_path)
-        .not_yet("use hostPath volumes, or install a provisioner"),
+        .derived("storage in the data directory", storage_path),
     text("system-default-registry", "REGISTRY", "Registry of the system's images")
         .env("SYSTEM_DEFAULT_REGISTRY")
         .not_yet("leave it out, since the system pulls no image"),
-    text("helm-job-image", "IMAGE", "Image that installs charts").not_yet("install charts with helm"),
+    text("helm-job-image", "IMAGE", "Image that installs charts").not_yet("helm runs without a pod, so leave it out"),
     switch("embedded-registry", "Share images between nodes").not_yet(IMAGE_ARCHIVES),
     switch("supervisor-metrics", "Add Coracle's own metrics to /metrics on the supervisor's port"),
 ];

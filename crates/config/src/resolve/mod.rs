@@ -148,18 +148,14 @@ impl Resolved {
         {
             warnings.push(format!("{} is not read; rename it to {path}", misnamed.display()));
         }
-        // k3s also takes the name of any manifest here, so an unknown name is no error.
+        // Any other name is a manifest's, as in k3s.
         for item in self.get("disable").iter().flat_map(|setting| &setting.items) {
-            if item.text.parse::<Packaged>().is_err() {
-                let hint = match flags::nearest(&item.text, Packaged::NAMES.iter().copied()) {
-                    Some(name) => format!("did you mean {name}?"),
-                    None => format!("the parts are {}", Packaged::NAMES.join(", ")),
-                };
-                warnings.push(about(
-                    "disable",
-                    &item.source,
-                    format_args!("no part is named {}; {hint}", quote(&item.text)),
-                ));
+            if item.text.parse::<Packaged>().is_err()
+                && let Some(name) = flags::nearest(&item.text, Packaged::NAMES.iter().copied())
+            {
+                let given = quote(&item.text);
+                let hint = format!("no part is named {given}, so it counts as a manifest's name; did you mean {name}?");
+                warnings.push(about("disable", &item.source, hint));
             }
         }
         if let Some(setting) = self.get("private-registry")

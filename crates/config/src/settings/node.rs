@@ -107,6 +107,8 @@ fn node(reader: &mut Reader, host: &HostFacts) -> Node {
         taints: last_of_each(reader.all_split("node-taint", str::parse), |t: &Taint| (t.key.clone(), t.effect)),
         ips,
         external_ips: last_of_each(reader.all("node-external-ip", reachable_address), Clone::clone),
+        internal_dns: last_of_each(reader.all("node-internal-dns", str::parse), Clone::clone),
+        external_dns: last_of_each(reader.all("node-external-dns", str::parse), Clone::clone),
         bind_address: reader.one("bind-address", parse_address).filter(|address| !address.is_unspecified()),
         resolv_conf: reader.existing_file("resolv-conf"),
         protect_kernel_defaults: reader.on("protect-kernel-defaults"),

@@ -7,8 +7,8 @@ use super::node::{last_of_each, reachable_address, require_token};
 use super::ports::{OwnPort, in_use, moved, node_ports};
 use super::reader::Reader;
 use super::types::*;
-use crate::value::{parse_address, parse_duration, parse_mode, parse_port};
-use crate::{DatastoreEndpoint, Invalid, Layout, Problems, Resolved};
+use crate::value::{parse_address, parse_duration, parse_mode, parse_number, parse_port};
+use crate::{Args, DatastoreEndpoint, Invalid, Layout, Problems, Resolved};
 
 const SHORTEST_CERTIFICATE_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -76,6 +76,8 @@ impl ServerSettings {
             snapshots: super::snapshots::read(reader, &layout),
             kubeconfig: kubeconfig(reader),
             disabled: disabled(reader),
+            local_storage_path: local_storage_path(reader),
+            ingress_allow_external_name: reader.on("ingress-allow-external-name"),
             hub: hub(reader),
             agent_token: reader.token("agent-token", "agent-token-file"),
             certificate_lifetime: reader.one("certificate-lifetime", lifetime).unwrap_or(Duration::from_hours(8760)),
@@ -100,6 +102,15 @@ fn lifetime(text: &str) -> Result<Duration, Invalid> {
     Ok(lifetime)
 }
 
+fn local_storage_path(reader: &mut Reader) -> Option<std::path::PathBuf> {
+    const FLAG: &str = "default-local-storage-path";
+    let path = reader.is_set(FLAG).then(|| reader.path(FLAG))??;
+    if path.parent().is_none() || path.iter().any(|name| name == "..") {
+        reader.complain(FLAG, "must be a directory below /, without '..'; write its full path");
+    }
+    Some(path.components().collect())
+}
+
 fn hub(reader: &mut Reader) -> Option<HubMembership> {
     let servers: Vec<String> = reader.texts("hub-server").into_iter().map(str::to_owned).collect();
     if servers.is_empty() == (reader.is_set("hub-token") || reader.is_set("hub-token-file")) {
@@ -116,8 +127,35 @@ fn control_plane(reader: &mut Reader) -> ControlPlane {
         apiserver_args: reader.extra_args("kube-apiserver-arg"),
         controller_manager_args: reader.extra_args("kube-controller-manager-arg"),
         scheduler_args: reader.extra_args("kube-scheduler-arg"),
+        cloud_controller: cloud_controller(reader),
         secrets_encryption: reader.on("secrets-encryption").then_some(provider),
     }
+}
+
+fn cloud_controller(reader: &mut Reader) -> CloudController {
+    const FLAG: &str = "kube-cloud-controller-manager-arg";
+    let mut settings = CloudController::default();
+    for (key, value) in reader.extra_args(FLAG).merge(Args::new()).iter() {
+        let outcome = match (key, value) {
+            ("leader-elect", "true" | "false") => {
+                settings.leader_elect = value == "true";
+                Ok(())
+            }
+            ("leader-elect", _) => Err(Invalid::new(value, "is no value for leader-elect; give true or false")),
+            ("v", _) => parse_number(value).map(|level| settings.verbosity = level),
+            // Addresses follow each change at once, which meets any frequency.
+            ("node-status-update-frequency", _) => parse_duration(value).map(drop),
+            _ => Err(Invalid::new(
+                key,
+                "is unknown to the built-in cloud controller, which takes node-status-update-frequency, leader-elect \
+                 and v; leave it out",
+            )),
+        };
+        if let Err(invalid) = outcome {
+            reader.complain(FLAG, invalid);
+        }
+    }
+    settings
 }
 
 fn in_primary_family(address: &IpAddr, network: &ClusterNetwork) -> bool {
@@ -216,7 +254,10 @@ fn disabled(reader: &Reader) -> Disabled {
         kube_proxy: reader.on("disable-kube-proxy"),
         network_policy: reader.on("disable-network-policy"),
         helm_controller: reader.on("disable-helm-controller"),
-        // `Resolved` has warned of the other names.
+        manifests: (reader.texts("disable").into_iter())
+            .filter(|name| name.parse::<Packaged>().is_err())
+            .map(str::to_owned)
+            .collect(),
         packaged: reader.texts("disable").into_iter().filter_map(|name| name.parse().ok()).collect(),
     }
 }

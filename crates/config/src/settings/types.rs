@@ -41,6 +41,9 @@ pub struct ServerSettings {
     pub snapshots: super::Snapshots,
     pub kubeconfig: KubeconfigOutput,
     pub disabled: Disabled,
+    /// `--default-local-storage-path`, if it is given.
+    pub local_storage_path: Option<PathBuf>,
+    pub ingress_allow_external_name: bool,
     /// `--agent-token`, or the text of its file; trimmed.
     pub agent_token: Option<Secret>,
     pub certificate_lifetime: Duration,
@@ -151,6 +154,8 @@ pub struct Node {
     /// At most one of each family. Empty means: ask the host.
     pub ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
+    pub internal_dns: Vec<DnsName>,
+    pub external_dns: Vec<DnsName>,
     /// `--bind-address`, for the kubelet. `None` means every address.
     pub bind_address: Option<IpAddr>,
     pub resolv_conf: Option<PathBuf>,
@@ -277,8 +282,22 @@ pub struct ControlPlane {
     pub apiserver_args: ExtraArgs,
     pub controller_manager_args: ExtraArgs,
     pub scheduler_args: ExtraArgs,
+    pub cloud_controller: CloudController,
     /// `Some` with `--secrets-encryption`.
     pub secrets_encryption: Option<EncryptionProvider>,
+}
+
+/// From `--kube-cloud-controller-manager-arg`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CloudController {
+    pub leader_elect: bool,
+    pub verbosity: u32,
+}
+
+impl Default for CloudController {
+    fn default() -> Self {
+        Self { leader_elect: true, verbosity: 0 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -333,4 +352,12 @@ pub struct Disabled {
     pub network_policy: bool,
     pub helm_controller: bool,
     pub packaged: BTreeSet<Packaged>,
+    /// The names of `--disable` that are no built-in part's: files and directories in `server/manifests`.
+    pub manifests: BTreeSet<String>,
+}
+
+impl Disabled {
+    pub fn has_cloud_controller(&self) -> bool {
+        !self.cloud_controller && !self.packaged.contains(&Packaged::Ccm)
+    }
 }

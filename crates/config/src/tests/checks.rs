@@ -83,6 +83,11 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("--certificate-lifetime 59s", "1m or more"),
         ("--datastore-endpoint https://a --datastore-certfile /dev/null", "belong together"),
         ("--egress-selector-mode all", "disabled, agent, pod, cluster"),
+        ("--node-internal-dns under_score.test", "not a valid domain name"),
+        ("--kube-cloud-controller-manager-arg secure-port=0", "secure-port"),
+        ("--kube-cloud-controller-manager-arg leader-elect=maybe", "true or false"),
+        ("--kube-cloud-controller-arg node-status-update-frequency=often", "often"),
+        ("--servicelb-namespace other", "runs no pods"),
         ("--docker", "--docker is not available in this release; leave it out"),
         ("--no-deploy traefik", "--no-deploy no longer exists; use --disable"),
         ("--flannel-backend ipsec", "its successor is wireguard-native"),
@@ -124,6 +129,7 @@ fn a_flag_that_asks_for_nothing_new_is_accepted() {
                      --node-label topology.kubernetes.io/zone=a,node.kubernetes.io/x=";
     let resolved = Machine::new("").load(Role::Server, arguments, &[("AWS_ACCESS_KEY_ID", "for-another-program")]);
     let settings = ServerSettings::from(&resolved, &host()).unwrap();
+    assert_eq!(settings.disabled.manifests, ["mine".to_owned()].into());
     assert_eq!((settings.disabled.packaged, settings.node.labels.len()), ([Packaged::Traefik].into(), 2));
 }
 

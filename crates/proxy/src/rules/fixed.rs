@@ -13,10 +13,6 @@ const UNANSWERED: &str = "svc-unanswered";
 const UNANSWERED_HERE: &str = "svc-unanswered-here";
 const EQUAL_BYTES: &str = "svc-equal-bytes";
 
-pub fn guards(family: Family) -> String {
-    format!("svc-guards{family}")
-}
-
 pub fn cluster_ips(family: Family) -> String {
     format!("svc-cluster-ips{family}")
 }
@@ -45,8 +41,6 @@ fn translate(here: &Here, rules: &mut Ruleset) {
     for &family in &here.families {
         let [addresses, ports] = lanes(family);
         let node_ports = format!("svc-dispatch-ports{family}");
-        rules.map(guards(family), addresses.verdict_map());
-        dispatch.push(format!("{} vmap @{}", addresses.destination(), guards(family)));
         dispatch.extend(look_up(here, addresses, rules));
         dispatch.push(format!("{} fib daddr type local goto {node_ports}", not_loopback(family)));
         let lines = look_up(here, ports, rules);
@@ -64,10 +58,12 @@ fn look_up(here: &Here, lane: Lane, rules: &mut Ruleset) -> Vec<String> {
     let (key, everyone, inside) = (lane.destination(), lane.verdicts(), lane.shortcut().verdicts());
     rules.map(&everyone, lane.verdict_map());
     rules.map(&inside, lane.verdict_map());
+    rules.map(lane.guards(), lane.verdict_map());
+    let guard = format!("{key} vmap @{}", lane.guards());
     let pods = here.pod_ranges(lane.family).map(|range| format!("{} saddr {range}", lane.family.ip()));
     let insiders = pods.chain([format!("meta nfproto ipv{} fib saddr type local", lane.family)]);
     let shortcuts = insiders.map(|insider| format!("{insider} {key} vmap @{inside}"));
-    shortcuts.chain([format!("{key} vmap @{everyone}")]).collect()
+    [guard].into_iter().chain(shortcuts).chain([format!("{key} vmap @{everyone}")]).collect()
 }
 
 /// These see what is still addressed to a Service after translation.

@@ -29,6 +29,11 @@ impl Lane {
         format!("svc-{self}")
     }
 
+    /// From a frontend to the chain that checks its source ranges.
+    pub fn guards(self) -> String {
+        format!("svc-guards{}{}", if self.is_node_port { "-ports" } else { "" }, self.family)
+    }
+
     /// From a frontend without endpoints to its refusal.
     pub fn refusals(self) -> String {
         format!("svc-refused-{self}")

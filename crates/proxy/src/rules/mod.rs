@@ -123,7 +123,7 @@ impl Renderer<'_> {
         if let Some(ranges) = &route.sources {
             let name = format!("svc-guard-{}", self.label());
             let ranges = ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
-            self.objects.map_to(fixed::guards(lane.family), self.key(), format!("jump {name}"));
+            self.objects.map_to(lane.guards(), self.key(), format!("jump {name}"));
             self.objects.chains.insert(name, vec![format!("{} saddr != {{ {ranges} }} drop", lane.family.ip())]);
         }
     }

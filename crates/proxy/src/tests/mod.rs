@@ -1,6 +1,7 @@
 //! The proxy in namespaces of its own, with real rules and real packets.
 
 mod affinity;
+mod balancer;
 mod health;
 mod properties;
 mod topology;
@@ -25,6 +26,8 @@ use crate::{Proxy, RunningProxy};
 
 const NODE: &str = "node-1";
 const KEY: &str = "default/web";
+/// The node's, as seen from beyond a NAT.
+const PUBLIC_ADDRESS: &str = "203.0.113.9";
 const NODE_PORT: u16 = 30080;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A refusal or an answer is made in the kernel while the caller sends, so it needs no longer.
@@ -36,6 +39,7 @@ fn proxy() -> Proxy {
     Proxy {
         node_name: NODE.to_owned(),
         node_ips: vec![gateway(OUTSIDE, false), gateway(OUTSIDE, true)],
+        external_ips: parsed(&[PUBLIC_ADDRESS]),
         cluster_ranges: parsed(&["10.42.0.0/16", "fd00:42::/56"]),
         service_ranges: parsed(&["10.43.0.0/16", "fd00:43::/112"]),
     }

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use coracle_watch::{Changed, Hints};
+use coracle_watch::{Balanced, Changed, Hints};
 use fastrand::Rng;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -26,7 +26,10 @@ fn random_service(random: &mut Rng, text: &dyn Fn(&str) -> String) -> Service {
     let last = random.u8(1..6);
     let mut cluster_ips = parsed(&[&format!("10.43.0.{last}"), &format!("fd00:43::{last}")]);
     cluster_ips.truncate(random.usize(1..3));
+    let confirmed = ports.iter().map(|port| (port.protocol, port.port)).collect::<BTreeSet<_>>();
+    let listed = some(random, &["203.0.113.1", PUBLIC_ADDRESS]).into_iter().map(|it| (it, confirmed.clone())).collect();
     let spec = ServiceSpec {
+        balanced: random.bool().then(|| Balanced { listed, ..Balanced::default() }.into()),
         created: random.i64(0..3),
         cluster_ips,
         external_ips: some(random, &["203.0.113.1", "203.0.113.2", "10.43.0.1", "2001:db8::", "::ffff:1.2.3.4"]),

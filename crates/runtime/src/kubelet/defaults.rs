@@ -87,6 +87,9 @@ pub fn arguments(kubelet: &Kubelet) -> Result<Args, Error> {
         // Without it the kubelet looks up its own name, and waits when no resolver answers.
         .set("node-ip", joined(&kubelet.node_ips))
         .set("v", kubelet.logging.verbosity);
+    if kubelet.has_cloud_controller {
+        args.set("cloud-provider", "external");
+    }
     if let Some(vmodule) = &kubelet.logging.vmodule {
         args.set("vmodule", vmodule);
     }

@@ -44,6 +44,8 @@ pub struct Kubelet {
     pub cluster_dns: Vec<IpAddr>,
     pub cluster_domain: String,
     pub built_in_dns: bool,
+    /// The servers run one, which then keeps the Node's addresses.
+    pub has_cloud_controller: bool,
     pub credential_provider: Option<ImageCredentialProvider>,
 }
 
@@ -131,6 +133,8 @@ mod tests {
                 taints: vec!["c=3:NoSchedule".parse().unwrap()],
                 ips: Vec::new(),
                 external_ips: Vec::new(),
+                internal_dns: Vec::new(),
+                external_dns: Vec::new(),
                 bind_address: None,
                 resolv_conf: Some("/dev/null".into()),
                 service_proxy: Default::default(),
@@ -149,6 +153,7 @@ mod tests {
             cluster_dns: vec!["10.43.0.10".parse().unwrap()],
             cluster_domain: "cluster.local".into(),
             built_in_dns: true,
+            has_cloud_controller: true,
             credential_provider: None,
         }
     }
@@ -176,6 +181,7 @@ mod tests {
         let args = kubelet(dir.path(), &["v=4"]).configure(&full_machine()).unwrap().process.args;
         let has = |arg: &str| args.iter().any(|given| given == arg);
         assert!(has("--v=4") && !has("--v=0"), "{args:?}");
+        assert!(has("--cloud-provider=external"), "{args:?}");
         assert!(has("--node-ip=192.0.2.1,2001:db8::1") && has("--node-labels=a=1,b=2"), "{args:?}");
     }
 
