@@ -3,4 +3,12 @@
 
 #[path = "../cluster/harness/mod.rs"]
 pub mod harness;
+mod balancer;
+mod cloud;
+mod manifests;
+pub mod helm;
+pub mod usage;
+mod ingress;
+mod traffic;
 pub mod world;
+mod volumes;
