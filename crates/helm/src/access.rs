@@ -62,7 +62,8 @@ pub(crate) async fn revoke(api: &Api, run: &str) -> Result<(), String> {
 pub(crate) async fn revoke_all(api: &Api) -> Result<(), String> {
     for path in [BINDINGS, ACCOUNTS] {
         for left in api.list(&format!("{path}?labelSelector={LABEL}")).await? {
-            revoke(api, left["name"].as_str().ok_or("an object has no name")?).await?;
+            let name = left["name"].as_str().ok_or("an object has no name")?;
+            api.delete(&format!("{path}/{name}")).await?;
         }
     }
     Ok(())

@@ -23,7 +23,9 @@ impl Redactor {
     }
 
     pub fn url(&mut self, url: &Url) {
-        url.password().into_iter().chain(url.query()).for_each(|secret| self.text(secret));
+        // A name without a password is a token.
+        self.text(url.password().unwrap_or(url.username()));
+        self.text(url.query().unwrap_or_default());
     }
 
     /// Every value if `is_secret`, and otherwise those below a key that sounds secret.

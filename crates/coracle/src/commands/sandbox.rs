@@ -158,6 +158,11 @@ fn up(options: Up) -> Result<()> {
     let etcd = if plan.servers > 1 || asks_for_etcd(&plan.server_arguments) { Program::ETCD } else { &[] };
     let programs = find_programs([Program::SERVER, etcd].concat())?;
     let sandbox = Sandbox::create(&plan, |directory| export(&programs, directory))?;
+    // A host cannot fetch it when the first chart comes. A cluster is of use without it.
+    let helm = find_programs(vec![Program::Helm]);
+    if let Err(error) = helm.and_then(|helm| sandbox.add_programs(|directory| export(&helm, directory))) {
+        say(&format!("This sandbox cannot install a HelmChart: {error:#}"));
+    }
     let name = &plan.name;
     if options.no_start {
         say(&format!("The hosts are up. Run coracle with:\n  coracle sandbox start {name} server-1"));
