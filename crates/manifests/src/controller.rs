@@ -18,7 +18,7 @@ use crate::tree::{Entry, Treatment, Tree, addon_name};
 /// How long a file must be unchanged before it is read. After that, any write also changes its stamp.
 const SETTLE: Duration = Duration::from_millis(100);
 /// The same before anything is deleted: a script may still append, or an object be on its way to another file.
-const QUIET: Duration = Duration::from_secs(5);
+pub(crate) const QUIET: Duration = Duration::from_secs(5);
 /// A failure that ends sooner, as when one file waits for another's namespace, is not reported.
 const GRACE: Duration = Duration::from_secs(3);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(30));

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::limits::LARGEST_FILE;
 
@@ -19,6 +20,14 @@ pub(crate) struct Stamp {
 impl From<&Metadata> for Stamp {
     fn from(about: &Metadata) -> Self {
         Self { file: (about.dev(), about.ino()), size: about.len(), changed: (about.ctime(), about.ctime_nsec()) }
+    }
+}
+
+impl Stamp {
+    /// Whether the file changed in the last `period`, give or take a second.
+    pub(crate) fn is_within(self, period: Duration) -> bool {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed();
+        now.abs_diff(self.changed.0) < period.as_secs()
     }
 }
 

@@ -44,12 +44,21 @@ pub(crate) struct Live {
     pub defines: Option<(String, String)>,
 }
 
+impl Live {
+    /// Whether a file with this text may have the object, or one that would go with it.
+    fn may_matter_to(&self, text: &str) -> bool {
+        let Address { kind, name, .. } = &self.address;
+        (text.contains(name) && (text.contains(&kind.name) || kind.is("", "Namespace")))
+            || self.defines.as_ref().is_some_and(|(group, kind)| text.contains(group) && text.contains(kind))
+    }
+}
+
 /// What another file of the directory has, as far as can be told.
 pub(crate) enum Holds {
     Objects(Vec<Object>),
-    /// It does not parse, or is being written.
+    /// It does not parse, or its writer has stalled.
     Text(String),
-    /// It cannot be read.
+    /// It cannot be read, or is still arriving.
     Anything,
 }
 
@@ -84,13 +93,13 @@ impl Pruning {
     }
 
     pub(crate) fn consider(&mut self, path: PathBuf, holds: &Holds) {
-        for (Live { address, .. }, fate) in &mut self.0 {
+        for (live, fate) in &mut self.0 {
             match holds {
-                Holds::Objects(objects) if objects.iter().any(|object| object.is_at(address)) => {
+                Holds::Objects(objects) if objects.iter().any(|object| object.is_at(&live.address)) => {
                     *fate = Fate::HandOver(path.clone());
                 }
                 Holds::Objects(_) => {}
-                Holds::Text(text) if !text.contains(&address.name) || !text.contains(&address.kind.name) => {}
+                Holds::Text(text) if !live.may_matter_to(text) => {}
                 _ if *fate == Fate::Delete => *fate = Fate::Unsure(path.clone()),
                 _ => {}
             }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::addon::{Addon, State};
 use crate::api::{Discovery, JSON, text};
+use crate::controller::QUIET;
 use crate::ledger::Inventory;
 use crate::object::{Kind, Object};
 use crate::parse::{decode, parse};
@@ -117,7 +118,7 @@ fn look(settings: &Settings) -> Tree {
 }
 
 /// Goes by the directory as it is this moment, not by what has been applied so far.
-fn decide(
+pub(crate) fn decide(
     settings: &Settings,
     own: &Path,
     entry: Entry,
@@ -127,6 +128,7 @@ fn decide(
     for (path, other) in tree.files.iter().filter(|(path, other)| *path != own && other.treatment != Treatment::Remove)
     {
         let holds = match file::read(&settings.directory.join(path), other.stamp) {
+            Ok(content) if !content.is_finished && other.stamp.is_within(QUIET) => Holds::Anything,
             Ok(content) => match parse(&content.bytes, false) {
                 Ok(manifest) if content.is_finished => Holds::Objects(manifest.objects),
                 _ => Holds::Text(decode(&content.bytes).0),

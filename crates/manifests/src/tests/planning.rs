@@ -1,11 +1,16 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::Path;
 
 use proptest::prelude::*;
 use serde_json::json;
 
+use crate::Settings;
 use crate::ledger::{Ledger, Place};
 use crate::object::{Kind, Object};
 use crate::plan::{Fate, Holds, Live, Pruning, steps};
+use crate::prune::decide;
+use crate::tree::scan;
 
 fn object(api_version: &str, kind: &str, namespace: &str, name: &str) -> Object {
     let spec = json!({"group": "a.test", "names": {"kind": "Thing"}});
@@ -96,18 +101,37 @@ proptest! {
 
 #[test]
 fn what_may_have_moved_or_is_protected_stays_with_its_namespace() {
-    let thing = live(&object("a.test/v1", "Thing", "a", "wanted"));
+    let thing = live(&object("a.test/v1", "Thing", "shop", "wanted"));
     let fates = |thing: &Live, holds: Holds| {
-        let mut pruning = Pruning::new(vec![live(&object("v1", "Namespace", "", "a")), thing.clone()], &[]);
+        let mut pruning = Pruning::new(vec![live(&object("v1", "Namespace", "", "shop")), thing.clone()], &[]);
         pruning.consider("b.yaml".into(), &holds);
         pruning.finish().into_iter().map(|(_, fate)| fate).collect::<Vec<_>>()
     };
     let needed = Fate::Needed(thing.address.clone());
     assert_eq!(fates(&thing, Holds::Text("kind: Thing\nname: other".into())), [Fate::Delete, Fate::Delete]);
+    assert_eq!(fates(&thing, Holds::Text("namespace: shop".into())), [Fate::Delete, Fate::Unsure("b.yaml".into())]);
     let unsure = Fate::Unsure("b.yaml".into());
     assert_eq!(fates(&thing, Holds::Text("kind: Thing\n\tname: wanted".into())), [unsure.clone(), needed.clone()]);
     assert_eq!(fates(&thing, Holds::Anything), [unsure.clone(), unsure]);
     assert_eq!(fates(&Live { is_protected: true, ..thing }, Holds::Objects(Vec::new())), [Fate::Release, needed]);
+}
+
+#[test]
+fn nothing_is_deleted_while_this_file_or_another_is_arriving() {
+    let root = tempfile::tempdir().unwrap();
+    let settings = Settings { directory: root.path().to_owned(), disabled: [].into() };
+    let fate = || {
+        let entry = scan(root.path(), &settings.disabled, &mut |_, _| {}).files[Path::new("a.yaml")];
+        let pruning = Pruning::new(vec![live(&object("v1", "ConfigMap", "a", "x"))], &[]);
+        decide(&settings, Path::new("a.yaml"), entry, pruning).map(|mut fates| fates.remove(0).1)
+    };
+    let own = File::create(root.path().join("a.yaml")).unwrap();
+    assert!(fate().is_err());
+    drop(own);
+    let other = File::create(root.path().join("b.yaml")).unwrap();
+    assert_eq!(fate(), Ok(Fate::Unsure("b.yaml".into())));
+    drop(other);
+    assert_eq!(fate(), Ok(Fate::Delete));
 }
 
 #[test]
