@@ -247,6 +247,7 @@ impl World<'_> {
 
     fn one_is_killed_and_returns_ahead_of_the_database(&self) {
         let lost = self.first.address();
+        self.first.write(&format!("{SERVER}/db/state.db"), "as a move from SQLite leaves it");
         self.first.kill();
         eventually("a write", PATIENCE, || self.second.try_sh(&write("alone-$$")));
         self.await_endpoints(&[&self.second]);
@@ -373,5 +374,8 @@ impl World<'_> {
         self.second.stop();
         let refusal = self.refusal(&self.endpoint(PASSWORD, "another"));
         assert_mentions(&refusal, &["its datastore is empty", "coracle snapshot restore"]);
+        self.first.stop();
+        let forgotten = self.first.try_sh("timeout 170 coracle server --datastore-endpoint sqlite://").unwrap_err();
+        assert_mentions(&forgotten, &["last ran on PostgreSQL or MySQL"]);
     }
 }

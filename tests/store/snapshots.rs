@@ -198,6 +198,7 @@ async fn a_bad_snapshot_changes_nothing_and_a_damaged_datastore_is_kept() {
     }
     desk.refuse(&format!("restore {name} --endpoint http://127.0.0.1:1"), "into etcd is not available");
     desk.refuse("save --endpoint sqlite://mistyped.db", "there is no datastore");
+    desk.refuse(&format!("restore {name} --data-dir blank"), "holds no keys");
     assert!(files(desk.0.path()) == before && !desk.path("blank").exists());
 
     fs::write(desk.path("state.db"), "ruined").unwrap();

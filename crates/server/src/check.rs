@@ -34,6 +34,7 @@ pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &m
     etcd::check(settings, problems);
     crate::hub::check(settings, problems);
     ranges::check(settings, problems);
+    crate::moved::check(settings, problems);
     crate::snapshots::check(settings, problems);
     if let Err(error) = coracle_host::fs::check_writable(&settings.kubeconfig.path) {
         problems.push(format!("{error}; give --write-kubeconfig another place"));

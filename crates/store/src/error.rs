@@ -89,7 +89,7 @@ pub enum OpenError {
     Foreign { path: PathBuf },
     #[error(
         "the datastore {path} is damaged ({reason}); it is unchanged. Bring a backup back with \
-         `coracle snapshot restore`, or move it and its -wal file away to start with no data"
+         `coracle snapshot restore`, which keeps this file"
     )]
     Damaged { path: PathBuf, reason: String },
     #[error("cannot open the datastore {path}; check its directory's permissions and free space")]

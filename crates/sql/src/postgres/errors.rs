@@ -14,7 +14,7 @@ impl From<tokio_postgres::Error> for Error {
             None => Self::Unavailable(format!("lost the connection to the database: {error}")),
             Some(cause) => match cause.downcast_ref::<std::io::Error>() {
                 Some(cause) => dial::broken(cause),
-                None => Self::Refused(format!("{error}: {cause}; check the endpoint's password and sslmode")),
+                None => Self::Refused(format!("{error}: {cause}; check the endpoint's sslmode and password")),
             },
         }
     }

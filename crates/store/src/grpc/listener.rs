@@ -130,7 +130,9 @@ impl Handshakes {
         if probe || self.complained.is_some_and(|at| at.elapsed() < COMPLAINT_INTERVAL) {
             tracing::debug!("the datastore's TLS handshake with {peer} failed: {error}");
         } else {
-            tracing::warn!("the datastore's TLS handshake with {peer} failed: {error}");
+            let is_old = error.to_string().contains("UnsupportedCertVersion");
+            let fix = if is_old { "; its certificate must be X.509 version 3, so sign it with extensions" } else { "" };
+            tracing::warn!("the datastore's TLS handshake with {peer} failed: {error}{fix}");
             self.complained = Some(Instant::now());
         }
     }

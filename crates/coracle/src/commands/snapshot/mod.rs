@@ -21,7 +21,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Take a snapshot now; with --retention, prune afterwards
+    /// Take a snapshot now; nothing is pruned unless --retention is given
     Save(Options),
     /// List the snapshots on this machine and in S3
     #[command(visible_alias = "ls", alias = "l")]
@@ -56,7 +56,15 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 
 async fn save(subject: &Subject) -> Result<()> {
     let (label, harder) = (label(subject.name(), &subject.node()), subject.settings.snapshots.compress_harder);
-    let entry = subject.source()?.save(&subject.directory(), &label, harder).await?;
+    let source = subject.source()?;
+    let saved = source.save(&subject.directory(), &label, harder).await;
+    let entry = match source {
+        coracle_server::snapshots::Source::Served(_) if subject.layout().is_none() => saved.context(
+            "no snapshot was saved; check that a store listens at --endpoint, and for one with TLS give https:// with \
+             --cacert, --cert and --key",
+        )?,
+        _ => saved?,
+    };
     print(format!("Saved revision {} as {}\n", entry.header.revision, entry.location))?;
     let not_copied = "the snapshot is on this machine, but not in S3";
     let bucket = subject.bucket().await.context(not_copied)?;

@@ -51,6 +51,11 @@ pub async fn run(Args { snapshot: mut name, force, mut options }: Args) -> Resul
     let (configured, on_disk) = subject.servers_tokens();
     let own_tokens: Vec<_> = configured.iter().cloned().chain(on_disk).collect();
     let mut keys = sealed.open(subject.flags.token()?, &own_tokens)?;
+    ensure!(
+        keys.is_some() || subject.layout().is_none(),
+        "this snapshot holds no keys of a Coracle or k3s cluster, so a server could not start on it; to restore it for \
+         `coracle store serve`, give --endpoint. Nothing was changed"
+    );
     let mut keeps_token = false;
     if let (Some(keys), Some(layout), Some(token)) = (&mut keys, subject.layout(), own_tokens.first()) {
         keeps_token = keys.keep_token(layout, token)?;
@@ -83,12 +88,17 @@ pub async fn run(Args { snapshot: mut name, force, mut options }: Args) -> Resul
     let Some((keys, layout)) = keys.zip(subject.layout()) else {
         return Ok(print("\nNext: start the store, and restart each kube-apiserver that uses it.\n")?);
     };
+    if !endpoint.is_shared() {
+        coracle_server::forget_move(layout)?;
+    }
     let unfinished = "the datastore is restored, but the keys are not; mend this, and restore again with --force";
     if let Some(aside) = keys.install(layout).context(unfinished)? {
         writeln!(report, "The keys that were there differ from the snapshot's, and are kept in {}", aside.display())?;
     }
     if keeps_token {
         writeln!(report, "The token was rotated after the snapshot, and stays as this server has it")?;
+    } else {
+        writeln!(report, "The snapshot's token is in force; if it was rotated since, rotate it again")?;
     }
     writeln!(report, "\nNext: start `coracle server` with the flags that the cluster had.")?;
     let token_file = layout.server_token();
