@@ -146,6 +146,7 @@ impl Joined<'_> {
             node_ips: self.addresses.clone(),
             cluster_ranges: self.cluster.pod_ranges(),
             dns: self.cluster.has_built_in_dns().then(|| self.cluster.dns_addresses()),
+            router_group: (!self.has_own_cni()).then_some(coracle_ingress::ROUTER_GROUP),
             state_dir: layout.agent(),
             socket: self.policy_socket(),
         };

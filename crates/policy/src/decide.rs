@@ -10,7 +10,8 @@ use crate::Policy;
 use crate::members::{members, namespace_of};
 use crate::plan::Plan;
 use crate::pod::{Attached, Pod};
-use crate::render::{Cluster, render};
+use crate::render::{Cluster, Router, render};
+use crate::routers::Routers;
 use crate::saved::Known;
 use crate::selector::Labels;
 use crate::spec::Specs;
@@ -24,6 +25,7 @@ pub fn decide(
     pods: &Items<Arc<Pod>>,
     namespaces: &Items<Labels>,
     dns_hosts: &BTreeSet<IpAddr>,
+    routers: &Routers,
 ) -> (Plan, Known) {
     if specs.is_empty() {
         return Default::default();
@@ -36,7 +38,15 @@ pub fn decide(
     let hosts = || dns_hosts.iter().chain(&settings.node_ips).copied().collect();
     let dns = settings.dns.as_ref().map(|service| StandIn::dns(&settings.cluster_ranges, service, hosts()));
     let members = members(&settings.node_name, pods, attached);
-    let (plan, mentioned) = render(&Cluster { specs, namespaces, members: &members, stand_ins: dns.as_slice() });
+    let traefik = StandIn::traefik(&settings.cluster_ranges, routers.hosts.clone());
+    let router = settings.router_group.map(|group| Router {
+        group,
+        stand_in: &traefik,
+        addresses: routers,
+        cluster_ranges: &settings.cluster_ranges,
+    });
+    let stand_ins: Vec<_> = dns.iter().chain(Some(&traefik).filter(|_| !routers.hosts.is_empty())).collect();
+    let (plan, mentioned) = render(&Cluster { specs, namespaces, members: &members, stand_ins: &stand_ins, router });
 
     let kept = pods.iter().filter(|(key, pod)| pod.node == settings.node_name || mentioned.contains(key.as_str()));
     let pods: Items<_> = kept.map(|(key, pod)| (key.clone(), pod.clone())).collect();
@@ -44,5 +54,6 @@ pub fn decide(
     let spaces: BTreeSet<_> = spaces.chain(attached.iter().map(|known| &*known.attachment.namespace)).collect();
     let namespaces =
         spaces.into_iter().filter_map(|name| Some((name.to_owned(), namespaces.get(name)?.clone()))).collect();
-    (plan, Known { specs: specs.clone(), attached: attached.to_vec(), pods, namespaces, dns_hosts: dns_hosts.clone() })
+    let (dns_hosts, routers) = (dns_hosts.clone(), routers.clone());
+    (plan, Known { specs: specs.clone(), attached: attached.to_vec(), pods, namespaces, dns_hosts, routers })
 }

@@ -214,9 +214,11 @@ impl Engine {
     fn decide(&mut self) -> Option<Plan> {
         let last_hosts = || self.known.as_ref().map(|known| known.dns_hosts.clone()).unwrap_or_default();
         let hosts = self.watches.dns_hosts(&self.settings.node_name).unwrap_or_else(last_hosts);
+        let last_routers = || self.known.as_ref().map(|known| known.routers.clone()).unwrap_or_default();
+        let routers = self.watches.routers(&self.settings.node_name).unwrap_or_else(last_routers);
         let (settings, attached) = (&self.settings, &mut self.attached);
         let mut decide =
-            |specs: &_, pods: &_, namespaces: &_| decide(settings, attached, specs, pods, namespaces, &hosts);
+            |specs: &_, pods: &_, namespaces: &_| decide(settings, attached, specs, pods, namespaces, &hosts, &routers);
         let (plan, known) = match self.watches.read(&mut decide) {
             Some(decided) => decided,
             None => self.known.as_ref().map(|last| decide(&last.specs, &last.pods, &last.namespaces))?,

@@ -11,6 +11,7 @@ mod plan;
 mod plugin;
 mod pod;
 mod render;
+mod routers;
 mod saved;
 mod selector;
 mod spans;
@@ -44,6 +45,8 @@ pub struct Policy {
     pub cluster_ranges: Vec<IpNet>,
     /// The addresses of the DNS Service, if this node runs the built-in DNS.
     pub dns: Option<Vec<IpAddr>>,
+    /// The group that the built-in ingress runs as, if the pods' network is ours. Otherwise it counts as its node.
+    pub router_group: Option<u32>,
     /// It must last across reboots.
     pub state_dir: PathBuf,
     /// Where the plugin calls.

@@ -10,9 +10,11 @@ use std::fmt::{Debug, Display};
 use std::net::IpAddr;
 
 use coracle_watch::Items;
+use ipnet::IpNet;
 
 use crate::members::{Member, Members};
 use crate::plan::{Chain, Plan, Set};
+use crate::routers::Routers;
 use crate::selector::Labels;
 use crate::spans::{Family, Span};
 use crate::spec::{self, Direction, Group, Peers, Ports, Protocol, Rule, Specs};
@@ -23,6 +25,9 @@ pub const BRIDGE: &str = "cni0";
 
 const FORWARD: &str = "type filter hook forward priority filter; policy accept;";
 const INPUT: &str = "type filter hook input priority filter; policy accept;";
+const OUTPUT: &str = "type filter hook output priority filter; policy accept;";
+/// After the service proxy, which has a mark to clear from what it masquerades.
+const SOURCE_NAT: &str = "type nat hook postrouting priority srcnat + 10; policy accept;";
 const REPLIES: &str = "ct state established,related accept";
 const NEIGHBOURS: &str = "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } ip6 hoplimit 255 accept";
 
@@ -30,10 +35,21 @@ pub struct Cluster<'a> {
     pub specs: &'a Specs,
     pub namespaces: &'a Items<Labels>,
     pub members: &'a Members<'a>,
-    pub stand_ins: &'a [StandIn],
+    pub stand_ins: &'a [&'a StandIn],
+    pub router: Option<Router<'a>>,
 }
 
-/// The rules, which are none unless a pod of this node is selected, and the keys of the pods that they mention.
+/// The built-in ingress as a caller of pods.
+#[derive(Clone, Copy)]
+pub struct Router<'a> {
+    pub group: u32,
+    pub stand_in: &'a StandIn,
+    pub addresses: &'a Routers,
+    pub cluster_ranges: &'a [IpNet],
+}
+
+/// The rules, and the keys of the pods that they mention. There are none unless a pod of this node is selected, or
+/// the node runs the built-in ingress.
 pub fn render<'a>(cluster: &Cluster<'a>) -> (Plan, BTreeSet<&'a str>) {
     let mut renderer = Renderer { cluster, plan: Plan::default(), mentioned: BTreeSet::new(), done: BTreeMap::new() };
     for (namespace, members) in cluster.members {
@@ -42,6 +58,7 @@ pub fn render<'a>(cluster: &Cluster<'a>) -> (Plan, BTreeSet<&'a str>) {
             renderer.confine(namespace, member, Direction::Egress);
         }
     }
+    renderer.name_router();
     (renderer.plan, renderer.mentioned)
 }
 
@@ -103,6 +120,31 @@ impl<'a> Renderer<'a, '_> {
             self.plan.chains.insert("np-to-host".to_owned(), Chain { hook: Some(INPUT), rules: rules.clone() });
         }
         self.plan.chains.insert(name.to_owned(), Chain { hook: Some(FORWARD), rules });
+        // Unlike all else on its node, the router does not reach a pod as of right.
+        if let Some(Router { group, .. }) = self.cluster.router.filter(|_| direction == Direction::Ingress) {
+            let rules = Family::BOTH.map(|family| {
+                format!(
+                    "meta skgid {group} ct state new {} daddr vmap @{}",
+                    words(family).0,
+                    pod_map(direction, family)
+                )
+            });
+            self.plan.chains.insert("np-from-router".to_owned(), Chain { hook: Some(OUTPUT), rules: rules.into() });
+        }
+    }
+
+    /// Gives the router's connections the address by which other nodes know it.
+    fn name_router(&mut self) {
+        let Some(Router { group, addresses, cluster_ranges, .. }) = self.cluster.router else { return };
+        let rule = |own: &IpAddr| {
+            let range = cluster_ranges.iter().find(|range| range.contains(own))?.trunc();
+            let ip = words(Family::of(*own)).0;
+            Some(format!("meta skgid {group} meta l4proto tcp {ip} daddr {range} snat {ip} to {own}"))
+        };
+        let rules: Vec<_> = addresses.own.iter().filter_map(rule).collect();
+        if !rules.is_empty() {
+            self.plan.chains.insert("np-as-router".to_owned(), Chain { hook: Some(SOURCE_NAT), rules });
+        }
     }
 
     fn chain<'r>(&mut self, rules: impl Iterator<Item = &'r Rule>, direction: Direction) -> String {
@@ -139,6 +181,14 @@ impl<'a> Renderer<'a, '_> {
             sets.push(self.set(name("blocks", &(family, &spans)), |_| {
                 let ranges = spans.iter().map(|span| range(*span, |number| family.address(number)));
                 Set::of(format!("type {kind}; flags interval;"), ranges)
+            }));
+        }
+        let Cluster { router, namespaces, .. } = *self.cluster;
+        let router = router.filter(|router| direction == Direction::Ingress && !router.addresses.sources.is_empty());
+        if let Some(router) = router.filter(|router| router.stand_in.is_selected_by(peers, namespaces)) {
+            sets.push(self.set(format!("np-routers-{ip}"), |_| {
+                let sources = of_family(&router.addresses.sources, family);
+                Set::of(format!("type {kind};"), sources.map(|address| address.to_string()))
             }));
         }
         let other = if direction == Direction::Ingress { "saddr" } else { "daddr" };

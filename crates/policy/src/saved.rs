@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::pod::{Attached, Pod};
+use crate::routers::Routers;
 use crate::selector::Labels;
 use crate::spec::Specs;
 
@@ -27,6 +28,8 @@ pub struct Known {
     /// Those of these pods.
     pub namespaces: Items<Labels>,
     pub dns_hosts: BTreeSet<IpAddr>,
+    #[serde(default, skip_serializing_if = "Routers::is_empty")]
+    pub routers: Routers,
 }
 
 #[derive(Serialize, Deserialize)]

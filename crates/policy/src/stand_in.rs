@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use coracle_watch::{DNS_PORT, Items};
+use coracle_watch::{DNS_PORT, INGRESS_PORTS, Items};
 use ipnet::IpNet;
 
 use crate::selector::Labels;
@@ -40,6 +40,17 @@ impl StandIn {
         }
     }
 
+    pub fn traefik(cluster_ranges: &[IpNet], hosts: BTreeSet<IpAddr>) -> Self {
+        let labels = [("app.kubernetes.io/name", "traefik"), ("app.kubernetes.io/instance", "traefik-kube-system")];
+        let port = |((name, number), real)| Port { protocol: Protocol::Tcp, name, number, real };
+        Self {
+            labels: labels.map(|(key, value)| (key.to_owned(), value.to_owned())).into(),
+            ports: [("web", 8000), ("websecure", 8443)].into_iter().zip(INGRESS_PORTS).map(port).collect(),
+            known_as: cluster_ranges.to_vec(),
+            hosts,
+        }
+    }
+
     /// The real ports that an egress rule opens.
     pub fn opened_by(&self, rule: &Rule, family: Family, namespaces: &Items<Labels>) -> Vec<(Protocol, u16)> {
         if rule.peers.as_ref().is_some_and(|peers| !self.is_among(peers, family, namespaces)) {
@@ -53,10 +64,14 @@ impl StandIn {
         let allowed = peers.spans(family);
         let mut ranges = self.known_as.iter().copied().filter(|range| Family::of(range.addr()) == family).map(span);
         ranges.any(|(first, last)| allowed.iter().any(|&(start, end)| start <= first && last <= end))
-            || peers.groups.iter().any(|group| {
-                group.namespaces.surely_matches_namespace(NAMESPACE, namespaces.get(NAMESPACE))
-                    && group.pods.surely_matches(Some(&self.labels))
-            })
+            || self.is_selected_by(peers, namespaces)
+    }
+
+    pub fn is_selected_by(&self, peers: &Peers, namespaces: &Items<Labels>) -> bool {
+        peers.groups.iter().any(|group| {
+            group.namespaces.surely_matches_namespace(NAMESPACE, namespaces.get(NAMESPACE))
+                && group.pods.surely_matches(Some(&self.labels))
+        })
     }
 }
 

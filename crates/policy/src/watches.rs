@@ -11,6 +11,7 @@ use kube::runtime::watcher::Config;
 
 use crate::admit::Fresh;
 use crate::pod::{Attachment, Pod};
+use crate::routers::Routers;
 use crate::saved::Known;
 use crate::selector::Labels;
 use crate::spec::{Spec, Specs, in_namespace};
@@ -70,6 +71,10 @@ impl Watches {
             let serving = nodes.iter().filter(|(name, node)| node.serves_dns || *name == own_name);
             serving.flat_map(|(_, node)| &node.internal_addresses).copied().collect()
         })
+    }
+
+    pub fn routers(&self, own_name: &str) -> Option<Routers> {
+        self.nodes.read(|nodes| Routers::among(nodes, own_name))
     }
 
     /// Whether rules made now would take in all that was heard about this pod.

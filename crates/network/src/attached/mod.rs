@@ -9,7 +9,9 @@ mod records;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use coracle_config::Layout;
@@ -53,6 +55,20 @@ impl Attached {
         let (_, mut pods) = self.read()?;
         pods.retain(|pod| !pod.addresses().all(|address| is_inside(&address)));
         Ok(pods)
+    }
+
+    /// The TCP ports that lead to pods from outside the machine, each with its pod's `NAMESPACE/NAME`.
+    pub fn tcp_host_ports(&self) -> Result<BTreeMap<u16, String>, Error> {
+        let mut ports = BTreeMap::new();
+        for pod in self.read()?.1.iter().filter(|pod| portmap::entry(pod).is_some()) {
+            for mapping in records::items(&pod.port_mappings).filter(|mapping| mapping["Protocol"] == "tcp") {
+                let address = mapping["HostIP"].as_str().and_then(|address| address.parse::<IpAddr>().ok());
+                let port = mapping["HostPort"].as_u64().and_then(|port| u16::try_from(port).ok());
+                let port = port.filter(|_| address.is_none_or(|address| !address.is_loopback()));
+                ports.extend(port.map(|port| (port, pod.pod.clone())));
+            }
+        }
+        Ok(ports)
     }
 
     /// Today's configuration, and the running pods of its network, the oldest first.

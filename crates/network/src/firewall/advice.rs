@@ -46,7 +46,7 @@ pub fn warning(editor: &Editor, rules: &Rules, probes: &[&Probe]) -> Option<Stri
         Editor::Iptables { command, table } => format!("the {table} table of {command}"),
     };
     let losses = each(&|opening, chain| format!("{} (chain {chain})", loss(opening))).join(", ");
-    let is_wide = |opening: &Opening| matches!(opening, Opening::Port { from, .. } if from.prefix_len() == 0);
+    let is_wide = |opening: &Opening| matches!(opening, Opening::Port { purpose: Purpose::Overlay, from, .. } if from.prefix_len() == 0);
     let caution =
         if blocked.iter().any(|(opening, _)| is_wide(opening)) { ", narrowed to the nodes' addresses" } else { "" };
     Some(format!("a firewall in {place} drops {losses}; run this{caution}{remark}:\n  {}", commands.join("\n  ")))
@@ -68,6 +68,7 @@ fn loss(opening: Opening) -> &'static str {
         Opening::ToPods(_) => "traffic to pods",
         Opening::Port { purpose: Purpose::Dns, .. } => "pods' DNS queries",
         Opening::Port { purpose: Purpose::Api, .. } => "pods' calls to the API",
+        Opening::Port { purpose: Purpose::Ingress, .. } => "requests to Ingresses",
         Opening::Port { purpose: Purpose::Overlay, .. } => "pod traffic from other nodes",
     }
 }
@@ -106,7 +107,7 @@ fn ufw(opening: Opening) -> String {
 /// A source in the trusted zone may reach anything, and firewalld itself lets replies and translated traffic pass.
 fn firewalld(opening: Opening) -> String {
     match opening {
-        Opening::Port { purpose: Purpose::Overlay, from, protocol, port } => {
+        Opening::Port { purpose: Purpose::Overlay | Purpose::Ingress, from, protocol, port } => {
             let family = if from.addr().is_ipv4() { "ipv4" } else { "ipv6" };
             format!(
                 "firewall-cmd --permanent --add-rich-rule='rule family={family} source address={from} \

@@ -19,7 +19,7 @@ use std::time::Duration;
 use coracle_host::net::{Family, Topology};
 use coracle_nftables::{Table, TableId};
 use coracle_supervise::{Board, Supervisor, Tier};
-use coracle_watch::{Node, View};
+use coracle_watch::{Items, Node, View};
 use tokio::time::{Instant, sleep};
 
 use self::advice::Editor;
@@ -46,9 +46,10 @@ async fn watch(table: Table, needs: FirewallNeeds, mut nodes: View<Node>, board:
     let mut shown = 0;
     loop {
         let began = Instant::now();
-        let peers = nodes.read(|nodes| needs.peers(nodes.iter())).unwrap_or_default();
+        let look = |nodes: &Items<Node>| (needs.peers(nodes.iter()), needs.ingress_ports(nodes));
+        let seen = nodes.read(look).unwrap_or_default();
         let filters = filtering_tables();
-        let warnings = inspect(&table, &filters, &needs, &peers).await;
+        let warnings = inspect(&table, &filters, &needs, &seen.0, &seen.1).await;
         (warnings.len()..shown).for_each(|number| board.clear(&topic(number)));
         shown = warnings.len();
         warnings.into_iter().enumerate().for_each(|(number, warning)| board.warn(&topic(number), warning));
@@ -58,7 +59,7 @@ async fn watch(table: Table, needs: FirewallNeeds, mut nodes: View<Node>, board:
         tokio::select! {
             () = filter_change(&table, &filters) => {}
             () = legacy_in_use(poll) => {}
-            () = nodes.wait_for(|nodes| (needs.peers(nodes.iter()) != peers).then_some(())) => {}
+            () = nodes.wait_for(|nodes| (look(nodes) != seen).then_some(())) => {}
         }
     }
 }
@@ -98,12 +99,18 @@ fn legacy_filters() -> Vec<(Iptables, String)> {
 }
 
 /// One warning for each table that is in the way.
-async fn inspect(table: &Table, filters: &BTreeSet<TableId>, needs: &FirewallNeeds, peers: &[IpAddr]) -> Vec<String> {
+async fn inspect(
+    table: &Table,
+    filters: &BTreeSet<TableId>,
+    needs: &FirewallNeeds,
+    peers: &[IpAddr],
+    ingress_ports: &[u16],
+) -> Vec<String> {
     let legacy = legacy_filters();
     if filters.is_empty() && legacy.is_empty() {
         return Vec::new();
     }
-    let probes = needs.probes(&Topology::read().await.unwrap_or_default(), peers);
+    let probes = needs.probes(&Topology::read().await.unwrap_or_default(), peers, ingress_ports);
     let mut warnings = Vec::new();
     let mut judge = |family: Option<Family>, read: Option<(Editor, Rules)>| {
         let probes = probes.iter().filter(|probe| family.is_none_or(|family| family == probe.family));

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use coracle_host::net::{Family, Topology};
-use coracle_watch::Node;
+use coracle_watch::{Items, Node};
 use ipnet::IpNet;
 
 use super::model::{Field, Hook, Span, TCP, UDP, span};
@@ -40,6 +40,7 @@ pub enum Opening {
 pub enum Purpose {
     Dns,
     Api,
+    Ingress,
     Overlay,
 }
 
@@ -80,7 +81,12 @@ impl FirewallNeeds {
         published.filter_map(|address| address?.parse().ok()).collect()
     }
 
-    pub(super) fn probes(&self, topology: &Topology, peers: &[IpAddr]) -> Vec<Probe> {
+    /// Those that the built-in ingress holds here.
+    pub(super) fn ingress_ports(&self, nodes: &Items<Node>) -> Vec<u16> {
+        nodes.get(&self.node_name).map(|node| node.ingress_ports.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn probes(&self, topology: &Topology, peers: &[IpAddr], ingress_ports: &[u16]) -> Vec<Probe> {
         let mut probes = Vec::new();
         for (index, range) in self.cluster_ranges.iter().map(IpNet::trunc).enumerate() {
             let family = Family::of(range.addr());
@@ -120,6 +126,11 @@ impl FirewallNeeds {
                 probes.extend(self.dns_port.map(|port| arriving(Purpose::Dns, range, protocol, port)));
             }
             probes.extend(self.api_port.map(|port| arriving(Purpose::Api, range, "tcp", port)));
+            for &port in ingress_ports {
+                // The user may have narrowed who gets in, and by which link.
+                let probe = arriving(Purpose::Ingress, IpNet::new_assert(range.addr(), 0).trunc(), "tcp", port);
+                probes.push(Probe { from: uplinks.clone(), source: ANY, states: &["new"], ..probe });
+            }
             let Some(&port) = self.udp_ports.get(index).or(self.udp_ports.first()) else { continue };
             for &peer in &peers {
                 let allowed =

@@ -30,7 +30,7 @@ fn needs() -> FirewallNeeds {
 }
 
 async fn warnings(rig: &Rig) -> String {
-    inspect(&rig.table, &filtering_tables(), &needs(), &["192.0.2.2".parse().unwrap()]).await.join("\n")
+    inspect(&rig.table, &filtering_tables(), &needs(), &["192.0.2.2".parse().unwrap()], &[]).await.join("\n")
 }
 
 fn commands(warnings: &str) -> String {
@@ -165,10 +165,23 @@ proptest! {
     )) {
         let chains = ["FORWARD", "A"].into_iter().cycle();
         let rules: String = chains.zip(lines).map(|(chain, words)| format!("-A {chain} {}\n", words.join(" "))).collect();
-        for probe in needs().probes(&Topology::default(), &[]) {
+        for probe in needs().probes(&Topology::default(), &[], &[]) {
             let judge = |first: &str| saved::parse(&format!(":FORWARD DROP\n:A -\n{first}{rules}")).blockers(&probe).len();
             prop_assert_eq!(judge("-A FORWARD -j ACCEPT\n"), 0);
             prop_assert_eq!(judge("-A FORWARD -j RETURN\n"), usize::from(probe.hook == model::Hook::Forward));
         }
     }
+}
+
+#[tokio::test]
+async fn a_closed_port_of_the_ingress_is_named_with_a_command_that_opens_it() {
+    let rig = Rig::new();
+    rig.node.sh(&table(STRICT));
+    rig.node.sh(&commands(&warnings(&rig).await));
+    let with_ingress = async || inspect(&rig.table, &filtering_tables(), &needs(), &[], &[80, 443]).await.join("\n");
+    let advice = with_ingress().await;
+    assert!(advice.contains("requests to Ingresses") && advice.contains("dport 80 "), "{advice}");
+    assert!(!advice.contains("443") && !advice.contains("narrowed"), "{advice}");
+    rig.node.sh(&commands(&advice));
+    assert_eq!(with_ingress().await, "");
 }

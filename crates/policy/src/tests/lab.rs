@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use coracle_netlab::{Net, Transport};
 use coracle_nftables::Table;
 use coracle_supervise::{Backoff, Supervisor};
-use coracle_watch::View;
+use coracle_watch::{Items, View};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -16,6 +16,7 @@ use super::api::{self, Api};
 use crate::{PART, Policy, bridge, plugin, plugin_entry};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const ROUTER_GROUP: u32 = 4711;
 
 /// A pod, a node or an outsider.
 #[derive(Clone)]
@@ -29,6 +30,8 @@ pub struct Node {
     pub host: Host,
     pub settings: Policy,
     pub sysctls: PathBuf,
+    /// What it is told of the nodes when it starts.
+    pub nodes: Option<Items<coracle_watch::Node>>,
     number: usize,
     api: Api,
     dir: tempfile::TempDir,
@@ -96,10 +99,12 @@ impl Node {
             node_ips: host.addresses.into(),
             cluster_ranges: ["10.42.0.0/16", "fd00:42::/56"].map(|range| range.parse().unwrap()).into(),
             dns: None,
+            router_group: Some(ROUTER_GROUP),
             state_dir: dir.path().join("state"),
             socket: dir.path().join("run/policy.sock"),
         };
-        Self { name, host, settings, sysctls: bridge::SYSCTLS.into(), number, api: api.clone(), dir, running: None }
+        let sysctls = bridge::SYSCTLS.into();
+        Self { name, host, settings, sysctls, nodes: None, number, api: api.clone(), dir, running: None }
     }
 
     pub fn started(api: &Api, number: usize) -> Self {
@@ -120,7 +125,8 @@ impl Node {
             let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
             let supervisor = Supervisor::new(self.dir.path().join("logs"), self.dir.path().join("records"), false);
             let handle = runtime.block_on(async {
-                let (part, (_, nodes)) = (Table::start(&supervisor, nft).part(PART), View::manual());
+                let (part, (feed, nodes)) = (Table::start(&supervisor, nft).part(PART), View::manual());
+                self.nodes.iter().for_each(|nodes| feed.replace(nodes.clone()));
                 self.settings.clone().start_with(&supervisor, part, self.api.client(), nodes, self.sysctls.clone())
             });
             ((runtime, supervisor), handle)

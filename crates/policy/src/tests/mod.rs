@@ -8,3 +8,4 @@ mod protocol;
 mod random;
 mod reference;
 mod rendering;
+mod router;

@@ -30,11 +30,13 @@ fn plan(objects: &[Value]) -> Plan {
         node_ips: Vec::new(),
         cluster_ranges: Vec::new(),
         dns: Some(Vec::new()),
+        router_group: Some(super::lab::ROUTER_GROUP),
         state_dir: "".into(),
         socket: "".into(),
     };
     let (specs, pods) = (view(objects, "NetworkPolicy", Spec::slim), view(objects, "Pod", Pod::slim));
-    decide(&settings, &mut [], &specs, &pods, &view(objects, "Namespace", namespace_labels), &BTreeSet::new()).0
+    let namespaces = view(objects, "Namespace", namespace_labels);
+    decide(&settings, &mut [], &specs, &pods, &namespaces, &BTreeSet::new(), &Default::default()).0
 }
 
 fn running(key: &str, node: &str, app: &str, address: &str) -> Value {
