@@ -59,7 +59,7 @@ pub(crate) enum Plan {
     /// Somebody else's helm may be at work.
     Busy,
     Aborted,
-    /// `forget` is the record of a revision that never ended, and that keeps helm from doing anything more.
+    /// `forget` is the record of a revision that was interrupted. While it is pending, helm does nothing more.
     Run {
         forget: Option<String>,
         action: Action,
@@ -71,7 +71,8 @@ pub(crate) fn plan(history: &[Revision], digest: &str, wanted: &Wanted, was_ours
     let run = |action| Plan::Run { forget: None, action };
     let Some((last, earlier)) = history.split_last() else { return run(Action::Install) };
     let has_failed = |revision: &Revision| revision.status == "failed" && revision.digest == digest;
-    let is_open = last.status.starts_with("pending");
+    // A helm that is told to stop, as at a shutdown, records a failure that says nothing about the chart.
+    let is_open = last.status.starts_with("pending") || (was_ours && has_failed(last));
     match last.status.as_str() {
         "deployed" if last.digest == digest => Plan::Done,
         "uninstalled" => run(Action::Install),
@@ -185,6 +186,7 @@ mod tests {
         assert_eq!(decide(upgrading, "abort", false, 0), Plan::Busy);
         assert_eq!(decide(upgrading, "abort", false, 301), forget("pending-upgrade:new", Upgrade));
         assert_eq!(decide("pending-install:new", "abort", true, 0), forget("pending-install:new", Install));
+        assert_eq!(decide("deployed:old failed:new", "abort", true, 0), forget("failed:new", Upgrade));
     }
 
     proptest! {
@@ -197,7 +199,7 @@ mod tests {
         ) {
             let plan = decide(&format!("deployed:old {}", later.join(" ")), "reinstall", was_ours, 999);
             let destroys = matches!(plan, Plan::Run { action: Reinstall, .. });
-            prop_assert_eq!(destroys, later.ends_with(&["failed:new", "failed:new"]));
+            prop_assert_eq!(destroys, !was_ours && later.ends_with(&["failed:new", "failed:new"]));
         }
     }
 }
