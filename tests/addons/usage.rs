@@ -172,6 +172,7 @@ fn none_of(cluster: &Sandbox, kinds: &str, word: &str) -> Result<(), String> {
 
 pub fn before_off(cluster: &Sandbox) {
     assert_eq!(availability(cluster).unwrap()["status"], "True");
+    await_nodes(&cluster.host("server-1"), &["server-1"]);
 }
 
 pub fn after_off(cluster: &Sandbox) {

@@ -191,6 +191,7 @@ fn split_roles_serve_an_agent_and_follow_a_rotated_token() {
     assert_eq!(children(api), ["kube-apiserver"]);
     assert_eq!(api.status()["warnings"], serde_json::json!([]));
     assert_eq!(storage.sh("kubectl get --raw /api/v1/nodes/agent-1/proxy/healthz"), "ok");
+    eventually("the node's metrics", PATIENCE, || storage.try_sh("kubectl top node agent-1"));
     assert_eq!(endpoints(storage), Ok(api.address().to_string()));
     assert_eq!(storage.status()["datastore"]["kind"], "managed-etcd");
     for host in [api, storage] {

@@ -67,6 +67,7 @@ fn webhooks_and_aggregated_apis_work_on_a_server_without_an_agent() {
     agent.start();
     extensions_answer(&cluster);
     assert_eq!(cluster.kubectl(&undeclared).trim(), "agent-1");
+    eventually("the node's metrics", PATIENCE, || cluster.try_kubectl(&["top", "node", "agent-1"]));
 }
 
 /// Builds a static program from `tests/peers`, where hosts and their pods can see it.

@@ -29,6 +29,8 @@ const WARM_WAIT: Duration = Duration::from_millis(300);
 /// How long it waits for any other to show that it lives, and then for its figures.
 const CONNECT_WAIT: Duration = Duration::from_secs(1);
 const COLD_WAIT: Duration = Duration::from_secs(4);
+/// A kubelet that has just started takes its second sample within this time.
+const FIRST_RATE_WAIT: Duration = Duration::from_secs(20);
 /// Bounds the memory that answers take. A dead node never holds a place.
 const AT_ONCE: usize = 16;
 /// A node that has just joined may fail this often.
@@ -112,6 +114,19 @@ impl Collector {
         names.into_iter().filter_map(|name| Some((name.to_owned(), entries.get(name)?.shown()?.clone()))).collect()
     }
 
+    /// The same, but rather than come back with no node's own figure, it waits for a kubelet that has just started.
+    pub(crate) async fn node_figures(self: &Arc<Self>, names: BTreeSet<&str>) -> BTreeMap<String, Arc<Figures>> {
+        let deadline = Instant::now() + FIRST_RATE_WAIT;
+        loop {
+            let found = self.figures(names.clone()).await;
+            if found.is_empty() || found.values().any(|figures| figures.node().is_some()) || Instant::now() >= deadline
+            {
+                return found;
+            }
+            sleep(RETRY).await;
+        }
+    }
+
     fn refresh(self: &Arc<Self>, name: &str) -> Option<(watch::Receiver<Phase>, Patience)> {
         let node = self.nodes.read(|nodes| nodes.get(name).cloned())??;
         let (mut entries, is_ready) = (self.entries.lock(), node.not_ready.is_none());
@@ -192,7 +207,7 @@ mod tests {
     use crate::kubelet::Kubelet;
 
     /// Each node behaves as its name says.
-    struct Cast;
+    struct Cast(Instant);
 
     impl Connect for Cast {
         fn connect<'a>(&'a self, node: &'a str, _: SocketAddr) -> BoxFuture<'a, Result<Kubelet, String>> {
@@ -202,13 +217,15 @@ mod tests {
                 "endless" => samples += &"#".repeat(4 << 20),
                 _ => {}
             }
+            let rate = if node == "new" && self.0.elapsed() < Duration::from_secs(6) { 0 } else { 7 };
+            let summary = serde_json::json!({"node": {"cpu": {"usageNanoCores": rate}}}).to_string();
             let ((near, far), is_mute) = (tokio::io::duplex(1 << 20), node == "mute");
             tokio::spawn(async move {
                 let (mut far, mut head) = (BufReader::new(far), String::new());
                 while far.read_line(&mut head).await.is_ok_and(|length| length > 0) {
                     if head.ends_with("\r\n\r\n") && !is_mute {
                         let is_summary = std::mem::take(&mut head).starts_with("GET /stats/summary");
-                        let body = if is_summary { r#"{"node": {"cpu": {"usageNanoCores": 7}}}"# } else { &samples };
+                        let body = if is_summary { &summary } else { &samples };
                         let answer = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
                         let _ = far.write_all(answer.as_bytes()).await;
                     }
@@ -221,8 +238,8 @@ mod tests {
     fn collector() -> Arc<Collector> {
         let (feed, nodes) = View::manual();
         let node = Node { internal_addresses: vec![[192, 0, 2, 1].into()], ..Default::default() };
-        feed.replace(["good", "dead", "mute", "endless"].map(|name| (name.to_owned(), node.clone())).into());
-        Collector::new(Arc::new(Cast), nodes, None)
+        feed.replace(["good", "new", "dead", "mute", "endless"].map(|name| (name.to_owned(), node.clone())).into());
+        Collector::new(Arc::new(Cast(Instant::now())), nodes, None)
     }
 
     /// The nodes that had figures, and how long that took on the paused clock.
@@ -240,6 +257,13 @@ mod tests {
         }
         sleep(FORGOTTEN * 2).await;
         assert_eq!((collector.attempts.get(), collector.entries.lock().len()), (1, 0));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_new_kubelet_is_waited_for_only_if_there_is_nothing_else_to_show() {
+        let collector = collector();
+        assert_eq!(collector.node_figures(["good", "new"].into()).await["new"].node(), None);
+        assert!(collector.node_figures(["new"].into()).await["new"].node().is_some());
     }
 
     #[tokio::test(start_paused = true)]

@@ -74,7 +74,11 @@ impl Backend {
         self.part.granted().await;
         self.access.check(&head.headers, query).await?;
         let objects = objects::list(&self.part.client, query).await?;
-        let figures = self.collector.figures(objects.iter().map(|object| object.node(query.resource)).collect()).await;
+        let nodes = objects.iter().map(|object| object.node(query.resource)).collect();
+        let figures = match query.resource {
+            Resource::Nodes => self.collector.node_figures(nodes).await,
+            Resource::Pods => self.collector.figures(nodes).await,
+        };
         let items = objects.iter().filter_map(|object| {
             // Only the node that a pod is bound to is asked about it.
             let (figures, metadata) = (figures.get(object.node(query.resource))?, &object.metadata);

@@ -221,12 +221,14 @@ impl Keeper {
     }
 
     async fn grant(&self) -> kube::Result<()> {
-        for (path, object) in [(ROLES, objects::reader_role()), (BINDINGS, objects::reader_binding())] {
+        let apply = |path: &'static str, object: Value| async move {
             let path = format!("{path}/{READER_ROLE}?fieldManager={MANAGER}&force=true");
-            send(&self.cluster.admin, Method::PATCH, &path, Some(&object)).await?;
-        }
+            send(&self.cluster.admin, Method::PATCH, &path, Some(&object)).await
+        };
         // One of this name that exists may be the user's.
-        self.take(vec![Step::Create(ROLES, objects::aggregated_role())]).await
+        let aggregated = self.take(vec![Step::Create(ROLES, objects::aggregated_role())]);
+        tokio::try_join!(apply(ROLES, objects::reader_role()), apply(BINDINGS, objects::reader_binding()), aggregated)
+            .map(drop)
     }
 
     async fn revoke(&self) -> kube::Result<()> {
