@@ -297,7 +297,7 @@ fn ending_endpoints_are_a_last_resort_and_a_pod_counts_once() {
     let chosen = |endpoints: Vec<Endpoint>| {
         let ports = ["other", "web"].into_iter().zip([1, 8080]);
         let ports = ports.map(|(name, port)| SlicePort { name: name.into(), port, ..Default::default() }).collect();
-        let slices = vec![Arc::new(Slice { ports, endpoints }); 2];
+        let slices = std::iter::repeat_n(Arc::new(Slice { ports, endpoints }), 2).collect();
         let services = Items::from([("a/web".to_owned(), coracle_watch::Service { slices, ..Default::default() })]);
         let place = Place::Service { key: "a/web".into(), port: "web".into(), is_ipv6: false };
         let Target::Endpoints(all) = backend(&Source { protocol: Protocol::Http1, place }, &services).target else {
