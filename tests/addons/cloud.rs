@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 use crate::harness::{PATIENCE, Sandbox, eventually, holds};
 use crate::world::world;
 
+pub const WITHOUT_LEASE: &str = "--server-arg=--kube-cloud-controller-manager-arg=leader-elect=false";
+pub const VERBOSE: &str = "--server-arg=--kube-cloud-controller-manager-arg=v=2";
 const ROLE: &str = r".metadata.labels.node-role\.kubernetes\.io/control-plane";
 const TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
@@ -46,7 +48,21 @@ fn every_node_is_completed_under_the_cloud_controllers_own_narrow_identity() {
     holds(&cluster.host("agent-1").try_sh(label).unwrap_err(), "is not allowed to modify labels").unwrap();
 }
 
+/// A Node as an earlier release left it, whose agent is then upgraded.
 pub fn before_off(cluster: &Sandbox) {
+    let old = json!({
+        "apiVersion": "v1", "kind": "Node",
+        "metadata": {"name": "old", "annotations": {"k3s.io/internal-ip": "192.0.2.78", "k3s.io/external-ip": "near"}},
+    });
+    cluster.apply(&old.to_string());
+    eventually("a provider ID", PATIENCE, || holds(&cluster.field("node/old", ".spec.providerID"), "k3s://old"));
+    assert_eq!(cluster.field("node/old", ".status.addresses"), "");
+    cluster.kubectl(&["annotate", "node", "old", "alpha.kubernetes.io/provided-node-ip=192.0.2.78"]);
+    eventually("an Event", PATIENCE, || holds(&cluster.kubectl(&["get", "events"]), "near, which is no ExternalIP"));
+    cluster.kubectl(&["annotate", "node", "old", "k3s.io/external-ip-"]);
+    eventually("addresses", PATIENCE, || holds(&cluster.field("node/old", ".status.addresses"), "192.0.2.78"));
+    cluster.kubectl(&["delete", "node", "old"]);
+
     let settings = "kubelet-arg+: [cloud-provider=external]\n";
     cluster.host("server-1").write("/etc/coracle/config.yaml.d/external-cloud.yaml", settings);
 }
@@ -72,6 +88,12 @@ pub fn before_loss(cluster: &Sandbox) {
         let roles = format!(r"{ROLE}}} {{.metadata.labels.node-role\.kubernetes\.io/etcd");
         eventually("the roles", PATIENCE, || holds(&cluster.field(&format!("node/{name}"), &roles), "true true"));
     }
+    cluster.host("server-1").await_word("The cloud controller has changed the Node server-1");
+    let leases = eventually("another part's Lease", PATIENCE, || {
+        let leases = cluster.kubectl(&["-n", "kube-system", "get", "leases"]);
+        holds(&leases, "coracle-servicelb").map(|()| leases)
+    });
+    assert!(!leases.contains("cloud-controller"), "{leases}");
 }
 
 pub fn after_loss(cluster: &Sandbox) {

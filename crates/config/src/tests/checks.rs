@@ -23,6 +23,17 @@ fn no_flags_give_the_defaults_of_k3s() {
 }
 
 #[test]
+fn the_cloud_controller_takes_three_arguments_and_is_turned_off_by_either_name() {
+    let given = ["node-status-update-frequency=1m", "leader-elect=false", "v=4"];
+    let settings = server(&given.map(|arg| format!("--kube-cloud-controller-manager-arg {arg}")).join(" ")).unwrap();
+    let cloud = settings.control_plane.cloud_controller;
+    assert_eq!((cloud.leader_elect, cloud.verbosity, settings.disabled.has_cloud_controller()), (false, 4, true));
+    for off in ["--disable ccm", "--disable-cloud-controller"] {
+        assert!(!server(off).unwrap().disabled.has_cloud_controller());
+    }
+}
+
+#[test]
 fn an_ipv6_node_gets_ipv6_ranges_and_loopback() {
     let on_ipv6_host = ServerSettings::from(&Machine::new("").server(""), &HostFacts { ipv6_only: true, ..host() });
     for settings in [on_ipv6_host.unwrap(), server("--node-ip 2001:db8::1").unwrap()] {
