@@ -64,9 +64,11 @@ fn slim(lease: Lease) -> Seen {
 
 impl Candidate {
     async fn run(&mut self, mut view: View<Seen>) {
+        let mut is_taken = false;
         loop {
             let seen = view.current(|leases| leases.values().next().cloned().unwrap_or_default()).await;
-            let is_taken = seen.holder.as_ref().is_some_and(|holder| *holder != self.own);
+            // Deleting a Lease does not stop its holder.
+            is_taken = seen.holder.as_ref().map_or(is_taken && seen.version.is_none(), |holder| *holder != self.own);
             if is_taken && timeout(EXPIRY, view.changed()).await.is_ok() {
                 continue;
             }

@@ -91,10 +91,10 @@ impl Link {
                     StatusCode::NOT_MODIFIED => sleep(PACE).await,
                     // kube-apiserver's answers to a path that nobody claimed.
                     StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => {
-                        tag = None;
-                        assigned.send_if_modified(|old| {
-                            !matches!(std::mem::replace(old, Assignment::Off), Assignment::Off)
-                        });
+                        // One older server among newer ones must not stop work that is running.
+                        if tag.is_none() {
+                            assigned.send_replace(Assignment::Off);
+                        }
                         sleep(ASK_AGAIN).await;
                     }
                     _ => backoff.sleep().await,

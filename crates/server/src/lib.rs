@@ -12,6 +12,7 @@ mod for_servers;
 mod front;
 mod hub;
 mod metrics;
+mod moved;
 mod ranges;
 pub mod snapshots;
 mod storage;
@@ -38,6 +39,7 @@ pub use etcd::follow_etcd_data;
 use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::{ConfigMap, ServiceAccount};
 use kube::runtime::watcher;
+pub use moved::forget_move;
 use parking_lot::Mutex;
 
 use api::Api;
@@ -186,6 +188,7 @@ impl Server {
         self.api.ready.wait_for(|ready| *ready).await?;
         self.announce().await?;
         ranges::record(&self.settings)?;
+        moved::record(&self.settings)?;
         let (supervisor, client, controllers) = (&self.supervisor, &self.api.client, self.start_controllers());
         if self.api.apiserver.is_some() {
             tracing::info!("The API is ready at https://{}", self.advertised);
