@@ -12,3 +12,5 @@ mod ingress;
 mod traffic;
 pub mod world;
 mod volumes;
+mod access;
+mod example;
