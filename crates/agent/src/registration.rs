@@ -107,3 +107,16 @@ async fn keep_annotated(
             .map_err(coracle_watch::describe)?;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kubelets_own_node_ip_goes_before_ours_unless_it_only_names_a_family() {
+        let chosen = [IpAddr::from([192, 0, 2, 1])];
+        let with = |arg| list(&internal_addresses(&ExtraArgs::parse([arg]).unwrap(), &chosen)).unwrap();
+        assert_eq!(with("node-ip=192.0.2.2,2001:db8::2"), "192.0.2.2,2001:db8::2");
+        assert_eq!([with("node-ip=::"), with("v=2")], ["192.0.2.1"; 2]);
+    }
+}
