@@ -7,6 +7,7 @@ use coracle_supervise::{Backoff, Supervisor, Tier};
 use coracle_watch::{MANAGER, describe};
 use http::{HeaderValue, Method, Request};
 use kube::client::Body;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -74,22 +75,27 @@ impl Part {
 
     /// Runs `work` on one server at a time, from when the rights are granted. It is dropped when this server loses
     /// the lead. A failure is a warning, and it runs again.
-    pub fn lead<Work, Run, Error>(&self, mut work: Work)
+    pub fn lead<Work, Run, Error>(&self, work: Work)
     where
         Work: FnMut() -> Run + Send + 'static,
         Run: Future<Output = Result<(), Error>> + Send + 'static,
         Error: Display + Send + 'static,
     {
         let (part, leads) = (self.clone(), election::stand(&self.cluster, self.name));
+        let work = Arc::new(Mutex::new(work));
         self.supervisor.task(self.name, move || {
-            let (part, mut leads, run) = (part.clone(), leads.clone(), work());
+            let (part, mut leads, work) = (part.clone(), leads.clone(), work.clone());
             async move {
                 part.granted().await;
-                let _ = leads.wait_for(|leads| *leads).await;
-                tokio::select! {
-                    outcome = run => outcome.map_err(|error| format!("{error:#}")),
-                    _ = leads.wait_for(|leads| !*leads) => Err("this server has lost the lead".to_owned()),
+                // The election ends only when the server stops.
+                while leads.wait_for(|leads| *leads).await.is_ok() {
+                    let run = work.lock()();
+                    tokio::select! {
+                        outcome = run => return outcome.map_err(|error| format!("{error:#}")),
+                        lost = leads.wait_for(|leads| !*leads) => if lost.is_err() { break },
+                    }
                 }
+                Ok(())
             }
         });
     }

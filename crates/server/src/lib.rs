@@ -146,7 +146,6 @@ impl Server {
         };
         let addons = addons::start(&addons::Context {
             settings,
-            components,
             cluster,
             api: &api,
             plan: &plan,

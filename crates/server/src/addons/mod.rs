@@ -12,7 +12,6 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use coracle_addon::{Cluster, Desk, NodeRoutes};
-use coracle_components::Components;
 use coracle_config::ServerSettings;
 use coracle_control_plane::Plan;
 use coracle_gateway::{Aggregated, Routes};
@@ -25,7 +24,6 @@ use crate::api::Api;
 
 pub(crate) struct Context<'a> {
     pub(crate) settings: &'a ServerSettings,
-    pub(crate) components: &'a Components,
     pub(crate) cluster: Cluster,
     pub(crate) api: &'a Api,
     pub(crate) plan: &'a Plan,
