@@ -142,8 +142,7 @@ pub fn make(place: &Place) -> io::Result<()> {
 }
 
 /// `None` if it is not there.
-fn parent(place: &Place) -> io::Result<Option<Handle>> {
-    let root = Handle::root(&place.root);
+fn parent(root: io::Result<Handle>, place: &Place) -> io::Result<Option<Handle>> {
     match root.and_then(|root| place.parents.iter().try_fold(root, |parent, name| parent.enter(name))) {
         Err(error) if is_absent(&error) => Ok(None),
         parent => parent.map(Some),
@@ -156,7 +155,7 @@ pub fn is_absent(error: &io::Error) -> bool {
 
 /// Removes the directory if it is empty. Anything else is not what `make` left.
 pub fn discard(place: &Place) -> io::Result<()> {
-    let Some(parent) = parent(place)? else { return Ok(()) };
+    let Some(parent) = parent(Handle::root(&place.root), place)? else { return Ok(()) };
     match unlinkat(&parent.fd, &place.name, AtFlags::REMOVEDIR) {
         Ok(()) => parent.sync(),
         Err(Errno::NOENT | Errno::NOTEMPTY | Errno::EXIST | Errno::NOTDIR | Errno::BUSY | Errno::ROFS) => Ok(()),
@@ -165,7 +164,15 @@ pub fn discard(place: &Place) -> io::Result<()> {
 }
 
 pub fn remove(place: &Place, stop: &CancellationToken) -> io::Result<()> {
-    let Some(parent) = parent(place)? else { return Ok(()) };
+    let root = Handle::root(&place.root);
+    if root.as_ref().is_err_and(is_absent) {
+        return Err(io::Error::other(format!(
+            "the storage directory {} is missing; mount its disk, or, to give up, set the volume's \
+             persistentVolumeReclaimPolicy to Retain",
+            place.root.display()
+        )));
+    }
+    let Some(parent) = parent(root, place)? else { return Ok(()) };
     if !parent.unlink(&place.name)? {
         empty(parent.enter(&place.name)?, stop)?;
         if !parent.unlink(&place.name)? {

@@ -25,7 +25,8 @@ impl Place {
         let found = roots.iter().rev().filter(|root| is_plain(root)).find_map(inside);
         let (root, rest) = found.ok_or("it is outside the storage directories")?;
         // No later volume can have this one's name, so not even a job from an old snapshot can reach its data.
-        if job.step == Step::Remove && !rest.to_string_lossy().contains(&job.volume) {
+        // Without the name, even an empty directory may be another claim's.
+        if job.step != Step::Make && !rest.to_string_lossy().contains(&job.volume) {
             return Err("its path lacks the volume's name, so it may hold another volume's data");
         }
         let mut parents: Vec<OsString> = rest.iter().map(OsString::from).collect();

@@ -70,6 +70,28 @@ fn discarding_removes_no_data() {
 }
 
 #[test]
+fn a_directory_that_claims_may_share_is_not_discarded() {
+    let disk = Disk::new();
+    let (record, roots) = (disk.outside.join("record.json"), [disk.place.root.clone()]);
+    let shared = disk.place.root.join("app/data");
+    disk::make(&examine(&job(Step::Make, &shared), &roots, &record).unwrap().unwrap()).unwrap();
+    assert_eq!(examine(&job(Step::Discard, &shared), &roots, &record).unwrap(), None);
+    assert!(examine(&job(Step::Discard, &disk.volume), &roots, &record).unwrap().is_some());
+}
+
+#[test]
+fn a_removal_fails_while_the_storage_directory_is_missing() {
+    let disk = Disk::new();
+    let away = disk.outside.join("unmounted");
+    fs::rename(&disk.place.root, &away).unwrap();
+    let error = disk::remove(&disk.place, &CancellationToken::new()).unwrap_err();
+    assert!(error.to_string().contains("is missing; mount its disk"), "{error}");
+    disk::discard(&disk.place).unwrap();
+    fs::rename(&away, &disk.place.root).unwrap();
+    disk.remove().unwrap();
+}
+
+#[test]
 fn no_link_is_followed_in_a_volume_at_it_or_above_it() {
     let disk = Disk::new();
     fs::create_dir(disk.volume.join("sub")).unwrap();

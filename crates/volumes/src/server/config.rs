@@ -9,6 +9,8 @@ use super::objects::{Kind, Meta, Object};
 use crate::job::is_plain;
 
 pub const NAMESPACE: &str = "kube-system";
+/// Where Rancher's provisioner, installed from its own manifest, has a ConfigMap of the same name.
+pub const RANCHERS_NAMESPACE: &str = "local-path-storage";
 pub const NAME: &str = "local-path-config";
 pub const KEY: &str = "config.json";
 const OTHER_NODES: &str = "DEFAULT_PATH_FOR_NON_LISTED_NODES";
@@ -18,6 +20,8 @@ const K3S_ROOT: &str = "/var/lib/rancher/k3s/storage";
 pub struct Config {
     /// `None` if there is no ConfigMap.
     pub meta: Option<Meta>,
+    /// The ConfigMap of Rancher's provisioner. While it exists, what Coracle did not make is left to that.
+    pub ranchers: Option<Meta>,
     general: Placement,
     classes: BTreeMap<String, Placement>,
     /// Why no directory may be made.
@@ -67,6 +71,19 @@ impl Config {
             }
         }
         config
+    }
+
+    /// Of a ConfigMap with this name in any namespace. Only our own is read.
+    pub fn slim(object: Object) -> Self {
+        match object.metadata.namespace.as_deref() {
+            Some(NAMESPACE) => Self::of(object),
+            _ => Self { meta: Some(object.meta(Kind::ConfigMap)), ..Self::default() },
+        }
+    }
+
+    /// Whether a class or a volume is left to Rancher's provisioner.
+    pub fn cedes(&self, is_ours: bool) -> bool {
+        self.ranchers.is_some() && !is_ours
     }
 
     fn read(&mut self, text: Option<&String>) -> Result<(), String> {

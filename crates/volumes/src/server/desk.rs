@@ -74,6 +74,10 @@ impl VolumeDesk {
             (Progress::Failed(cause), _) => note_failure(client, &volume, cause).await?,
             (Progress::Ready, Step::Make | Step::Discard) => {}
             (Progress::Ready, Step::Remove) => {
+                let ranchers = Kind::ConfigMap.path(Some(config::RANCHERS_NAMESPACE), config::NAME);
+                if !volume.is_ours && get(client, &ranchers).await?.is_some() {
+                    return Ok(Err(NOT_YOURS.into()));
+                }
                 let config = get(client, &Kind::ConfigMap.path(Some(config::NAMESPACE), config::NAME)).await?;
                 let (config, claim) = (config.map(Config::of).unwrap_or_default(), get(client, &claim_path).await?);
                 let objection = shared.volumes.read(|all| objection(&volume, claim.as_ref(), all, &config));
@@ -139,7 +143,8 @@ impl Desk for VolumeDesk {
 pub fn jobs_by_node(volumes: &Items<Volume>, config: &Config, settings: &Settings) -> BTreeMap<String, Jobs> {
     let mut by_node = BTreeMap::<String, Jobs>::new();
     let is_allowed = |(_, job): &(&str, Job)| job.step != Step::Remove || config.bars_removing.is_none();
-    for (node, job) in volumes.values().filter_map(Volume::job).filter(is_allowed) {
+    let served = volumes.values().filter(|volume| !config.cedes(volume.is_ours));
+    for (node, job) in served.filter_map(Volume::job).filter(is_allowed) {
         by_node.entry(node.to_owned()).or_default().jobs.push(job);
     }
     for volume in volumes.values() {

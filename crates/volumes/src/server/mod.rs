@@ -40,7 +40,10 @@ pub struct Settings {
 
 impl Settings {
     fn config(&self, configs: &Items<Config>) -> Config {
-        configs.values().next().cloned().unwrap_or_else(|| Config::only(&self.root))
+        let within = |namespace| configs.get(&format!("{namespace}/{}", config::NAME));
+        let mut config = within(config::NAMESPACE).cloned().unwrap_or_else(|| Config::only(&self.root));
+        config.ranchers = within(config::RANCHERS_NAMESPACE).and_then(|theirs| theirs.meta.clone());
+        config
     }
 }
 
@@ -114,8 +117,7 @@ async fn watch_cluster(part: Part, settings: Settings) -> Shared {
     part.granted().await;
     let (supervisor, client, all) = (&part.supervisor, &part.client, watcher::Config::default);
     let volumes = View::start(supervisor, Api::all(client.clone()), all(), |VolumeObject(it)| Volume::of(it));
-    let maps = Api::namespaced_with(client.clone(), config::NAMESPACE, &());
     let only = all().fields(&format!("metadata.name={}", config::NAME));
-    let configs = View::start(supervisor, maps, only, |ConfigObject(it)| Config::of(it));
+    let configs = View::start(supervisor, Api::all(client.clone()), only, |ConfigObject(it)| Config::slim(it));
     Shared { part, settings, volumes, configs }
 }

@@ -233,6 +233,8 @@ impl ClaimRef {
 pub struct Volume {
     pub meta: Meta,
     pub is_provisioned: bool,
+    /// Coracle made it, and not another provisioner of the same name.
+    pub is_ours: bool,
     pub path: Option<PathBuf>,
     /// By its annotation, which old versions of k3s's provisioner did not write.
     pub node: Option<String>,
@@ -258,6 +260,7 @@ impl Volume {
         Self {
             meta: object.meta(Kind::Volume),
             is_provisioned: object.annotation(PROVISIONED_BY) == Some(PROVISIONER),
+            is_ours: object.is_ours() || made_for.is_some(),
             path: spec["local"]["path"].as_str().or(spec["hostPath"]["path"].as_str()).map(PathBuf::from),
             node: object.annotation(VOLUME_NODE).filter(|node| !node.is_empty()).map(str::to_owned),
             host: only_host(&spec["nodeAffinity"]["required"]["nodeSelectorTerms"]),

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use coracle_watch::{MANAGED_BY, MANAGER};
 use serde_json::{Value, json};
 
 use super::config::{Config, blame};
@@ -64,7 +65,9 @@ pub fn volume(claim: &Claim, class: &Class, config: &Config, node: &str, hostnam
         kind => return Err(format!("the volumeType or defaultVolumeType is {kind:?}; give local or hostPath")),
     }
     let annotations = json!({PROVISIONED_BY: PROVISIONER, VOLUME_NODE: node, MADE_FOR: json!(reference).to_string()});
-    let metadata = json!({"name": claim.volume_name(), "annotations": annotations, "finalizers": [FINALIZER]});
+    let metadata = json!({
+        "name": claim.volume_name(), "labels": {MANAGED_BY: MANAGER}, "annotations": annotations, "finalizers": [FINALIZER],
+    });
     Ok(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}))
 }
 

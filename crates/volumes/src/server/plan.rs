@@ -17,6 +17,8 @@ const NOT_MADE: &str = "ProvisioningFailed";
 const NOT_REMOVED: &str = "VolumeFailedDelete";
 const WAITING: &str = "WaitingForNode";
 const GIVE_UP: &str = "to leave the directory, set the volume's persistentVolumeReclaimPolicy to Retain and delete it";
+const STANDING_ASIDE: &str = "classes and volumes that Coracle did not make are left to Rancher's provisioner; \
+    use --disable local-storage, or remove that provisioner and this ConfigMap";
 
 pub struct Seen<'a> {
     pub settings: &'a Settings,
@@ -51,6 +53,10 @@ impl Plan {
             }
         }
         for volume in seen.volumes.values().filter(|volume| volume.is_provisioned) {
+            if seen.config.cedes(volume.is_ours) {
+                plan.writes.extend(volume.is_held().then(|| (volume.meta.subject(), Write::let_go(volume))));
+                continue;
+            }
             match if volume.is_half_made { abandon(seen, volume) } else { guard(seen, volume) } {
                 Some(write) => plan.writes.push((volume.meta.subject(), write)),
                 None => plan.follow(seen, volume),
@@ -64,6 +70,9 @@ impl Plan {
     }
 
     fn config(&mut self, Seen { config, settings, .. }: &Seen<'_>) {
+        if let Some(meta) = &config.ranchers {
+            self.complain(meta.subject(), "StandingAside", STANDING_ASIDE.to_owned());
+        }
         let Some(meta) = &config.meta else { return };
         let overridden = (settings.is_root_chosen && !config.lists(&settings.root)).then(|| {
             let root = settings.root.display();
@@ -112,7 +121,11 @@ impl Plan {
 }
 
 fn provide(seen: &Seen<'_>, claim: &Claim) -> Result<Option<Write>, String> {
-    let class = seen.classes.get(&claim.class).ok_or_else(|| format!("there is no class {}; make it", claim.class))?;
+    let class = seen.classes.get(&claim.class);
+    if seen.config.cedes(class.is_some_and(|class| class.is_ours)) {
+        return Ok(None);
+    }
+    let class = class.ok_or_else(|| format!("there is no class {}; make it", claim.class))?;
     if !class.is_served {
         return Ok(None);
     }

@@ -299,6 +299,33 @@ fn a_volume_of_an_old_k3s_is_found_by_its_host_name() {
     assert_says(&world.settle(), "no directory on one node");
 }
 
+#[test]
+fn what_coracle_did_not_make_is_left_to_ranchers_provisioner_while_its_config_map_exists() {
+    let settings = Settings { root: "/s".into(), is_root_chosen: false };
+    let beside = |namespace: &str, world: World| {
+        let map = json!({"metadata": {"namespace": namespace, "name": config::NAME}, "data": {"config.json": MAP}});
+        let maps = [(format!("{namespace}/{}", config::NAME), Config::slim(object(&map)))].into();
+        World { config: settings.config(&maps), ..world }
+    };
+    let unmarked = || json!({"metadata": {"labels": null}});
+    let has_jobs = |world: &World| !desk::jobs_by_node(&world.volumes(), &world.config, &settings).is_empty();
+
+    let theirs = || World::of(json!({}), unmarked());
+    assert_says(&beside("local-path-storage", theirs()).path().unwrap_err(), "left to Rancher's provisioner");
+    assert_eq!(beside("tenant", theirs()).path().unwrap(), "/s/pvc-1_app_data");
+    assert_eq!(beside("local-path-storage", World::new()).path().unwrap(), "/s/pvc-1_app_data");
+
+    let mut world = beside("local-path-storage", World::released());
+    world.settle();
+    assert!(has_jobs(&world));
+    world.edit(unmarked());
+    assert!(!has_jobs(&world));
+    world.settle();
+    assert!(!world.slim().is_held());
+    world.config = settings.config(&Items::new());
+    assert_eq!((world.settle().as_str(), world.step()), ("", Some(Step::Remove)));
+}
+
 const MAP: &str = r#"{"nodePathMap": [{"node": "n1", "paths": ["/a/", "/b"]}, {"node": "n2", "paths": []}]}"#;
 
 #[test]
