@@ -18,7 +18,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use self::plan::{Outcome, Wish, plan};
+use self::plan::{Outcome, Tenures, Wish, plan};
 use crate::api;
 use crate::host::Host;
 use crate::report::{MOST_PORTS, Port};
@@ -85,7 +85,8 @@ async fn run(part: Part, gauges: Gauges) -> Result<(), Infallible> {
         let mut balancers = watch_load_balancers(&part.supervisor, &part.client);
         balancers.wait_for(|all| all.values().find(|spec| spec.balanced.is_some()).map(drop)).await;
         drop(balancers);
-        let mut keeper = Keeper { troubles: part.troubles(), part: &part, gauges: &gauges, silent: BTreeMap::new() };
+        let (silent, tenures) = (BTreeMap::new(), Tenures::new());
+        let mut keeper = Keeper { troubles: part.troubles(), part: &part, gauges: &gauges, silent, tenures };
         keeper.keep_while_wanted().await;
     }
 }
@@ -96,6 +97,7 @@ struct Keeper<'a> {
     gauges: &'a Gauges,
     /// The Services for which no node has spoken, and when that becomes a trouble.
     silent: BTreeMap<String, Instant>,
+    tenures: Tenures,
 }
 
 impl Keeper<'_> {
@@ -108,7 +110,7 @@ impl Keeper<'_> {
             if wishes.is_empty() || services.has_changes() {
                 services.next_changes(|all, changed| follow(&mut wishes, all, changed, Wish::of)).await;
             }
-            let outcomes = hosts.current(|hosts| plan(&wishes, hosts)).await;
+            let outcomes = hosts.current(|hosts| plan(&wishes, hosts, &mut self.tenures)).await;
             if outcomes.is_empty() {
                 return;
             }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use coracle_watch::{Balanced, Items, Listed, POOL_LABEL, Protocol, Service, ServiceSpec};
 
-use crate::host::{ENABLE_LABEL, Host};
+use crate::host::{ENABLE_LABEL, Host, without_borrowed_addresses};
 use crate::report::Port;
 
 const NAMED_NODES: usize = 3;
@@ -56,8 +56,29 @@ pub struct Outcome<'a> {
     pub is_unconfirmed: bool,
 }
 
+/// What each Service had in the last plan, by its key and uid. A status forgets that whenever it is emptied.
+pub type Tenures = BTreeMap<(String, String), BTreeSet<(IpAddr, Port)>>;
+
 /// One outcome for each Service that is ours, the oldest first.
-pub fn plan<'a>(wishes: &'a Items<Wish>, hosts: &Items<Host>) -> Vec<Outcome<'a>> {
+pub fn plan<'a>(wishes: &'a Items<Wish>, hosts: &Items<Host>, tenures: &mut Tenures) -> Vec<Outcome<'a>> {
+    let hosts = without_borrowed_addresses(hosts);
+    loop {
+        let (outcomes, renewed) = round(wishes, &hosts, tenures);
+        // What was given up in this round may be what another Service waits for.
+        let mut has_lapsed = false;
+        for (service, held) in tenures.iter_mut() {
+            let (before, kept) = (held.len(), renewed.get(service));
+            held.retain(|place| kept.is_some_and(|kept| kept.contains(place)));
+            has_lapsed |= held.len() < before;
+        }
+        if !has_lapsed {
+            *tenures = renewed;
+            return outcomes;
+        }
+    }
+}
+
+fn round<'a>(wishes: &'a Items<Wish>, hosts: &Items<Host>, tenures: &Tenures) -> (Vec<Outcome<'a>>, Tenures) {
     let mut oldest_first: Vec<_> = wishes.iter().collect();
     oldest_first.sort_by_key(|(_, wish)| wish.spec.created);
     let mut ledger = Ledger::new(hosts);
@@ -74,8 +95,14 @@ pub fn plan<'a>(wishes: &'a Items<Wish>, hosts: &Items<Host>) -> Vec<Outcome<'a>
         Port::all_of(&wish.spec).for_each(|port| ledger.claim(key, fixed(&wish.spec), port));
         ledger.node_ports.extend(node_ports(&wish.spec).map(|port| (port, key.as_str())));
     }
+    for ((key, uid), held) in tenures {
+        let Some((key, wish)) = wishes.get_key_value(key) else { continue };
+        if wish.spec.balanced.as_ref().is_some_and(|balanced| balanced.uid == *uid) {
+            held.iter().for_each(|(address, port)| ledger.claim(key, [*address].into_iter(), *port));
+        }
+    }
     let place = |(key, wish): (&'a String, &'a Wish)| Some(ledger.place(key, wish, wish.spec.balanced.as_deref()?));
-    oldest_first.into_iter().filter_map(place).collect()
+    (oldest_first.into_iter().filter_map(place).collect(), ledger.tenures)
 }
 
 /// Who has what, as the Services take their turns.
@@ -87,6 +114,8 @@ struct Ledger<'a, 'h> {
     owners: BTreeMap<IpAddr, Vec<(&'h str, &'h Host)>>,
     claims: BTreeMap<(IpAddr, Port), &'a str>,
     node_ports: BTreeMap<Port, &'a str>,
+    /// For the next plan.
+    tenures: Tenures,
 }
 
 impl<'a, 'h> Ledger<'a, 'h> {
@@ -96,7 +125,14 @@ impl<'a, 'h> Ledger<'a, 'h> {
             host.addresses().for_each(|address| owners.entry(address).or_default().push((name.as_str(), host)));
         }
         let is_labelled = hosts.values().any(|host| host.is_enabled.is_some());
-        Self { hosts, is_labelled, owners, claims: BTreeMap::new(), node_ports: BTreeMap::new() }
+        Self {
+            hosts,
+            is_labelled,
+            owners,
+            claims: BTreeMap::new(),
+            node_ports: BTreeMap::new(),
+            tenures: Tenures::new(),
+        }
     }
 
     fn claim(&mut self, key: &'a str, addresses: impl Iterator<Item = IpAddr>, port: Port) {
@@ -108,10 +144,22 @@ impl<'a, 'h> Ledger<'a, 'h> {
         !self.is_labelled || host.is_enabled == Some(true) && is_in_pool
     }
 
+    /// Notes what a Service has on a node, so that it has the first claim to that next time.
+    fn renew(&mut self, key: &str, spec: &ServiceSpec, balanced: &Balanced, host: &Host) {
+        let wanted = host.addresses().flat_map(|address| Port::all_of(spec).map(move |port| (address, port)));
+        let held = wanted.filter(|place| self.claims.get(place).is_some_and(|holder| *holder == key));
+        self.tenures.entry((key.to_owned(), balanced.uid.clone())).or_default().extend(held);
+    }
+
+    /// The other Service that has `port` on a node.
+    fn rival(&self, key: &str, port: Port, host: &Host) -> Option<&'a str> {
+        let claimants = host.addresses().filter_map(|address| self.claims.get(&(address, port)));
+        self.node_ports.get(&port).into_iter().chain(claimants).copied().find(|other| *other != key)
+    }
+
     /// Who is in the way of `port` on a node, and on which node that holder is.
     fn holder(&self, key: &str, port: Port, name: &'h str, sharers: &[(&'h str, &Host)]) -> Option<(String, &'h str)> {
-        let claimants = self.hosts[name].addresses().filter_map(|address| self.claims.get(&(address, port)));
-        let service = self.node_ports.get(&port).into_iter().chain(claimants).find(|other| **other != key);
+        let service = self.rival(key, port, &self.hosts[name]);
         let on_host = || sharers.iter().find_map(|(name, host)| Some((host.report.held.get(&port)?.clone(), *name)));
         service.map(|other| (format!("the Service {other}"), name)).or_else(on_host)
     }
@@ -127,7 +175,14 @@ impl<'a, 'h> Ledger<'a, 'h> {
                 none if none.is_empty() => (usable(&host.internal), &mut internal),
                 some => (some, &mut external),
             };
-            if !host.is_ready || addresses.is_empty() || !self.is_chosen(host, balanced) {
+            if addresses.is_empty() || !self.is_chosen(host, balanced) {
+                continue;
+            }
+            // One that waits for another Service keeps nothing, or two could wait for each other for ever.
+            if Port::all_of(spec).all(|port| self.rival(key, port, host).is_none()) {
+                self.renew(key, spec, balanced, host);
+            }
+            if !host.is_ready {
                 continue;
             }
             candidates += 1;
@@ -142,6 +197,7 @@ impl<'a, 'h> Ledger<'a, 'h> {
             }
             // Also where it has no pod now, or a rolling update would cost it the port.
             Port::all_of(spec).for_each(|port| self.claim(key, host.addresses(), port));
+            self.renew(key, spec, balanced, host);
             let is_free = |port: &Port| sharers.iter().all(|(_, it)| !it.is_ready || it.report.free.contains(port));
             let free: BTreeSet<_> = Port::all_of(spec).filter(is_free).map(|port| (port.0, port.1)).collect();
             // A node that serves goes on with the old ports while it looks at a new one.

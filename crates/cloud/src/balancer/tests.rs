@@ -17,6 +17,7 @@ struct Scene {
     hosts: Items<Host>,
     services: Items<Service>,
     complaints: String,
+    tenures: Tenures,
 }
 
 impl Scene {
@@ -27,7 +28,12 @@ impl Scene {
             host.report.free = [WEB, TLS].into();
             (format!("n{number}"), host)
         };
-        Self { hosts: [1, 2].map(host).into(), services: Items::new(), complaints: String::new() }
+        Self {
+            hosts: [1, 2].map(host).into(),
+            services: Items::new(),
+            complaints: String::new(),
+            tenures: Tenures::new(),
+        }
     }
 
     fn host(&mut self, name: &str) -> &mut Host {
@@ -57,7 +63,7 @@ impl Scene {
         follow(&mut wishes, &self.services, Changed::All, Wish::of);
         let mut has_changed = false;
         self.complaints.clear();
-        for outcome in plan(&wishes, &self.hosts) {
+        for outcome in plan(&wishes, &self.hosts, &mut self.tenures) {
             self.complaints.extend(outcome.complaints.iter().map(|(_, text)| format!("{}: {text}\n", outcome.key)));
             has_changed |= outcome.listed != outcome.balanced.listed;
             self.spec(outcome.key).balanced.as_mut().unwrap().listed = outcome.listed;
@@ -147,12 +153,62 @@ fn node_ports_and_external_ips_are_held_by_their_services() {
 fn a_node_cannot_give_away_a_port_at_an_address_that_another_has_too() {
     let mut scene = Scene::new();
     scene.ask("a", &[WEB]);
-    scene.host("n2").external = vec![ip("192.0.2.1")];
+    ["n1", "n2"].into_iter().for_each(|node| scene.host(node).external = vec![ip("203.0.113.1")]);
     scene.host("n1").report.free.clear();
     assert_eq!(scene.at("a"), "");
     scene.host("n1").report.held.insert(WEB, "the process httpd".into());
     assert_eq!(scene.at("a"), "");
     scene.assert_complaint("port 80/TCP is held by the process httpd on n1;");
+}
+
+#[test]
+fn a_node_cannot_unlist_another_by_naming_its_internal_address() {
+    let mut scene = Scene::new();
+    scene.ask("a", &[WEB]);
+    scene.host("n2").created = -1;
+    scene.host("n1").report.held.insert(WEB, "it".into());
+    scene.host("n1").external = vec![ip("192.0.2.2")];
+    assert_eq!(scene.at("a"), "192.0.2.2");
+    scene.host("n1").external.clear();
+    scene.host("n1").internal.push(ip("192.0.2.2"));
+    assert_eq!(scene.at("a"), "192.0.2.2");
+    scene.host("n1").report.held.clear();
+    scene.host("n2").report.free.clear();
+    assert_eq!(scene.at("a"), "192.0.2.1");
+}
+
+#[test]
+fn a_service_keeps_its_port_from_an_older_one_while_its_pod_or_its_node_is_away() {
+    let mut scene = Scene::new();
+    scene.ask("old", &[TLS]);
+    scene.ask("young", &[WEB]).external_local = true;
+    let set_pod = |scene: &mut Scene, ready| {
+        let pod = Endpoint { node: Some("n1".into()), ready, ..Endpoint::ready(ip("10.42.0.2")) };
+        let slice = Slice { endpoints: vec![pod], ports: Vec::new() };
+        scene.services.get_mut("young").unwrap().slices = vec![slice.into()];
+    };
+    set_pod(&mut scene, true);
+    scene.step();
+    scene.ask("old", &[WEB]);
+    for (pod, node) in [(true, true), (false, true), (true, true), (true, false), (true, true)] {
+        set_pod(&mut scene, pod);
+        scene.host("n1").is_ready = node;
+        assert_eq!([scene.at("young"), scene.at("old")], [if pod && node { "192.0.2.1" } else { "" }, ""]);
+    }
+    set_pod(&mut scene, false);
+    scene.step();
+    scene.ask("young", &[TLS]);
+    assert_eq!(scene.at("old"), "192.0.2.1 192.0.2.2");
+}
+
+#[test]
+fn two_services_that_want_each_others_ports_do_not_wait_for_ever() {
+    let mut scene = Scene::new();
+    scene.ask("old", &[TLS]);
+    scene.ask("young", &[WEB]);
+    scene.step();
+    ["old", "young"].into_iter().for_each(|key| _ = scene.ask(key, &[WEB, TLS]));
+    assert_eq!([scene.at("old"), scene.at("young")], ["192.0.2.1 192.0.2.2", ""]);
 }
 
 #[test]

@@ -129,27 +129,65 @@ fn host_ports(pod: Pod) -> Vec<Port> {
 /// The ports that Services ask of the load balancer.
 #[derive(Default)]
 struct Asked {
-    /// With when the Service was made.
-    by_service: BTreeMap<String, (i64, Vec<Port>)>,
-    /// Those of the oldest Services, if there are too many.
+    by_service: BTreeMap<String, Request>,
+    /// If there are too many: those that are listed, and then those of the oldest Services.
     ports: BTreeSet<Port>,
+}
+
+#[derive(PartialEq)]
+struct Request {
+    created: i64,
+    listed: Vec<Port>,
+    waiting: Vec<Port>,
+}
+
+impl Request {
+    fn of(Service { spec, .. }: &Service) -> Option<Self> {
+        let status = &spec.balanced.as_ref()?.listed;
+        let is_listed = |port: &Port| status.values().any(|ports| ports.contains(&(port.0, port.1)));
+        let (listed, waiting) = Port::all_of(spec).partition(is_listed);
+        Some(Self { created: spec.created, listed, waiting })
+    }
 }
 
 impl Asked {
     fn follow(&mut self, services: &Items<Service>, changed: Changed<'_>) {
-        let asks = |service: &Service| {
-            service.spec.balanced.as_ref().map(|_| (service.spec.created, Port::all_of(&service.spec).collect()))
-        };
-        if !crate::balancer::follow(&mut self.by_service, services, changed, asks) {
+        if !crate::balancer::follow(&mut self.by_service, services, changed, Request::of) {
             return;
         }
         let mut oldest_first: Vec<_> = self.by_service.values().collect();
-        oldest_first.sort();
+        oldest_first.sort_by_key(|request| request.created);
         self.ports.clear();
-        for port in oldest_first.into_iter().flat_map(|(_, ports)| ports) {
+        let listed = oldest_first.iter().flat_map(|request| &request.listed);
+        for port in listed.chain(oldest_first.iter().flat_map(|request| &request.waiting)) {
             if self.ports.len() < MOST_PORTS {
                 self.ports.insert(*port);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coracle_watch::{Balanced, ServicePort, ServiceSpec};
+
+    use super::*;
+
+    fn service(created: i64, asked: impl IntoIterator<Item = u16>, listed: u16) -> Service {
+        let port = |port| ServicePort { protocol: Protocol::Tcp, port, ..Default::default() };
+        let listed = [(IpAddr::from([192, 0, 2, 1]), [(Protocol::Tcp, listed)].into())].into();
+        let balanced = Some(Box::new(Balanced { listed, ..Default::default() }));
+        let spec =
+            ServiceSpec { created, balanced, ports: asked.into_iter().map(port).collect(), ..Default::default() };
+        Service { spec: spec.into(), slices: Vec::new() }
+    }
+
+    #[test]
+    fn an_old_service_that_asks_for_too_much_pushes_out_no_port_that_is_served() {
+        let services = [("old".into(), service(1, 1000..4000, 1000)), ("new".into(), service(2, [80, 81], 80))].into();
+        let mut asked = Asked::default();
+        asked.follow(&services, Changed::All);
+        let has = |number| asked.ports.contains(&Port(Protocol::Tcp, number));
+        assert_eq!((asked.ports.len(), [80, 1000, 1001, 81].map(has)), (MOST_PORTS, [true, true, true, false]));
     }
 }
