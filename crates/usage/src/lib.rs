@@ -112,6 +112,14 @@ impl MetricsApi {
     }
 }
 
+/// For a server that cannot serve the API at all: it removes the objects as one does where the API is disabled.
+/// `endpoint` and `servers` are as in [`MetricsApi`].
+pub fn step_aside(cluster: Cluster, endpoint: SocketAddr, servers: watch::Receiver<BTreeSet<SocketAddr>>) {
+    let server = cluster.server.clone();
+    let own = Own { server, endpoint, bundle: Vec::new(), signer: String::new(), reserved: Vec::new() };
+    drop(Keeper { views: Views::start(&cluster), cluster, own, servers }.start(false));
+}
+
 /// One request to kube-apiserver, with JSON both ways.
 async fn send(
     client: &kube::Client,

@@ -255,3 +255,45 @@ impl Keeper {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use coracle_supervise::Supervisor;
+    use kube::client::Body;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_server_that_cannot_serve_removes_the_apiservice_that_it_left() {
+        let left = json!({
+            "metadata": {"name": API_SERVICE}, "spec": {"service": {"namespace": NAMESPACE, "name": SERVICE}},
+        });
+        let (tell, mut deleted) = tokio::sync::mpsc::unbounded_channel();
+        let api = tower::service_fn(move |request: http::Request<Body>| {
+            let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+            if request.method() == Method::DELETE {
+                let _ = tell.send(path.to_owned());
+            }
+            let items = Vec::from_iter((path == objects::API_SERVICES).then_some(&left));
+            let list = json!({"metadata": {"resourceVersion": "1"}, "items": items});
+            let is_watch = query.contains("watch=true");
+            async move {
+                if is_watch {
+                    std::future::pending::<()>().await;
+                }
+                Ok::<_, std::convert::Infallible>(http::Response::new(Body::from(list.to_string().into_bytes())))
+            }
+        });
+        let (directory, endpoint) = (tempfile::tempdir().unwrap(), SocketAddr::from(([192, 0, 2, 1], 6443)));
+        let cluster = Cluster {
+            supervisor: Supervisor::new(directory.path().join("logs"), directory.path().join("run"), false),
+            admin: kube::Client::new(api, "default"),
+            ready: watch::channel(true).1,
+            server: "server-1".into(),
+            is_shared: false,
+        };
+        crate::step_aside(cluster.clone(), endpoint, watch::channel([endpoint].into()).1);
+        let first = timeout(Duration::from_secs(60), deleted.recv()).await.unwrap();
+        assert_eq!(first, Some(format!("{}/{API_SERVICE}", objects::API_SERVICES)));
+    }
+}
