@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::api::{Api, Mark, VERSION, Watched};
+use crate::spec;
 
 /// k3s's, so that a chart can move between the two. The second is from its early releases.
 const FINALIZERS: [&str; 2] = ["wrangler.cattle.io/on-helm-chart-remove", "wrangler.cattle.io/helm-controller"];
@@ -71,6 +72,12 @@ impl Chart {
         Ok(api.get(&path).await?.unwrap_or_default()["spec"].take())
     }
 
+    /// The namespace of another HelmChart that has this one's release, which is in `target`.
+    pub async fn heir(&self, api: &Api, target: &str) -> Result<Option<String>, String> {
+        let path = format!("/apis/{VERSION}/helmcharts?fieldSelector=metadata.name%3D{}", self.name);
+        Ok(heir_among(&api.get(&path).await?.unwrap_or_default(), &self.namespace, target))
+    }
+
     pub fn subject(&self) -> Subject {
         let (namespace, uid) = (Some(self.namespace.clone()), self.metadata.uid.clone().unwrap_or_default());
         Subject { api_version: VERSION, kind: "HelmChart", namespace, name: self.name.clone(), uid }
@@ -127,6 +134,16 @@ impl Chart {
     }
 }
 
+/// `namesakes` is a list of HelmCharts of one name. One that has yet to be deployed counts too.
+fn heir_among(namesakes: &Value, own: &str, target: &str) -> Option<String> {
+    namesakes["items"].as_array()?.iter().find_map(|other| {
+        let namespace = other["metadata"]["namespace"].as_str()?;
+        let wanted = spec::target(namespace, other["spec"]["targetNamespace"].as_str().unwrap_or_default());
+        let has_it = wanted.as_deref() == Ok(target) || other["status"]["releaseNamespace"] == target;
+        (has_it && namespace != own && other["metadata"]["deletionTimestamp"].is_null()).then(|| namespace.to_owned())
+    })
+}
+
 fn annotation<'a>(metadata: &'a ObjectMeta, name: &str) -> Option<&'a str> {
     Some(metadata.annotations.as_ref()?.get(name)?)
 }
@@ -147,5 +164,25 @@ pub(crate) fn mark(Watched { metadata }: Watched) -> Mark {
         is_deleted: metadata.deletion_timestamp.is_some(),
         is_managed: is_managed(&metadata),
         uid: metadata.uid.unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_is_left_to_a_live_chart_that_has_it_too() {
+        let heir = |other: Value| {
+            let own = json!({"metadata": {"namespace": "old"}, "spec": {"targetNamespace": "shop"}});
+            heir_among(&json!({"items": [own, other]}), "old", "shop")
+        };
+        let (new, spec) = (json!({"namespace": "new"}), json!({"targetNamespace": "shop"}));
+        assert_eq!(heir(json!({"metadata": new, "spec": spec})).as_deref(), Some("new"));
+        assert_eq!(heir(json!({"metadata": new, "status": {"releaseNamespace": "shop"}})).as_deref(), Some("new"));
+        assert_eq!(heir(json!({"metadata": {"namespace": "shop"}})).as_deref(), Some("shop"));
+        assert_eq!(heir(json!({"metadata": new})), None);
+        let deleted = json!({"namespace": "new", "deletionTimestamp": "2025-01-01T00:00:00Z"});
+        assert_eq!(heir(json!({"metadata": deleted, "spec": spec})), None);
     }
 }

@@ -312,6 +312,11 @@ impl Worker {
         if release::history(api, &namespace, &self.name).await?.is_empty() {
             return Ok(());
         }
+        if let Some(heir) = chart.heir(api, &namespace).await? {
+            let message = format!("the release in {namespace} stays: the HelmChart {heir}/{} has it too", self.name);
+            part.event(chart.subject(), "ReleaseLeft", message);
+            return Ok(());
+        }
         let timeout = spec::timeout(given("timeout")).unwrap_or(LAST_TIMEOUT);
         let timeout = if is_urgent { timeout.min(LAST_TIMEOUT) } else { timeout };
         // No hook can be made in a namespace that is going, and one that fails must not keep a namespace.
