@@ -39,6 +39,63 @@ struct File {
     progress: Progress,
     /// Its next pass applies every object again.
     starts_over: bool,
+    /// Its last pass found it open for writing.
+    is_open: bool,
+    /// Since its last pass began.
+    was_scanned: bool,
+}
+
+impl File {
+    fn new(entry: Entry, now: Instant) -> Self {
+        Self {
+            entry,
+            changed: now,
+            due: Some(now + SETTLE),
+            backoff: RETRY,
+            failing_since: None,
+            failure: None,
+            namesake: None,
+            addon_uid: String::new(),
+            progress: Progress::default(),
+            starts_over: false,
+            is_open: false,
+            was_scanned: false,
+        }
+    }
+
+    /// Closing a file leads to a scan, but leaves its stamp the same.
+    fn note_scan(&mut self, now: Instant) {
+        self.was_scanned = true;
+        if self.is_open {
+            (self.due, self.backoff) = (self.due.map(|due| due.min(now + SETTLE)), RETRY);
+        }
+    }
+
+    fn note_outcome(&mut self, outcome: Result<(), Stop>, now: Instant) {
+        self.is_open = matches!(outcome, Err(Stop::Unfinished));
+        let failing_since = self.failing_since.take().unwrap_or(now);
+        match outcome {
+            Ok(()) => self.failure = None,
+            Err(Stop::TooFresh) => (self.failure, self.due) = (None, Some(self.changed + QUIET)),
+            Err(Stop::Bad(reason, message)) => self.failure = Some((reason, message)),
+            Err(Stop::Retry(reason, message)) => self.retry((reason, message), failing_since, now),
+            Err(Stop::Unfinished) => {
+                let message = "a program has it open for writing; it is applied when that closes it";
+                self.retry(("ReadManifestFailed", message.to_owned()), failing_since, now);
+                // It may have been closed during the pass.
+                if self.was_scanned {
+                    self.note_scan(now);
+                }
+            }
+        }
+    }
+
+    fn retry(&mut self, failure: (&'static str, String), since: Instant, now: Instant) {
+        (self.failing_since, self.due) = (Some(since), Some(now + self.backoff.next_delay()));
+        if now >= since + GRACE || self.failure.is_some() {
+            self.failure = Some(failure);
+        }
+    }
 }
 
 pub(crate) struct Controller {
@@ -84,18 +141,8 @@ impl Controller {
             by_name.entry(addon_name(path)).or_default().push(path);
         }
         for (path, &entry) in tree.files.iter().filter(|(_, entry)| entry.treatment != Treatment::Skip) {
-            let mut file = before.remove(path).unwrap_or_else(|| File {
-                entry,
-                changed: now,
-                due: Some(now + SETTLE),
-                backoff: RETRY,
-                failing_since: None,
-                failure: None,
-                namesake: None,
-                addon_uid: String::new(),
-                progress: Progress::default(),
-                starts_over: false,
-            });
+            let mut file = before.remove(path).unwrap_or_else(|| File::new(entry, now));
+            file.note_scan(now);
             if file.entry != entry {
                 (file.entry, file.changed, file.due) = (entry, now, Some(now + SETTLE));
                 (file.backoff, file.failing_since) = (RETRY, None);
@@ -117,7 +164,7 @@ impl Controller {
             if file.due.is_none_or(|due| due > now) || self.running.len() >= room || self.running.contains(path) {
                 continue;
             }
-            file.due = None;
+            (file.due, file.was_scanned) = (None, false);
             self.running.insert(path.clone());
             let progress = std::mem::take(&mut file.progress);
             let mut pass = Pass {
@@ -155,19 +202,7 @@ impl Controller {
         if file.entry != pass.entry {
             return; // It is due again.
         }
-        let failing_since = file.failing_since.take();
-        match outcome {
-            Ok(()) => file.failure = None,
-            Err(Stop::TooFresh) => (file.failure, file.due) = (None, Some(file.changed + QUIET)),
-            Err(Stop::Bad(reason, message)) => file.failure = Some((reason, message)),
-            Err(Stop::Retry(reason, message)) => {
-                let since = *file.failing_since.insert(failing_since.unwrap_or(now));
-                file.due = Some(now + file.backoff.next_delay());
-                if now >= since + GRACE || file.failure.is_some() {
-                    file.failure = Some((reason, message));
-                }
-            }
-        }
+        file.note_outcome(outcome, now);
         self.report(&pass.path);
     }
 
@@ -187,5 +222,35 @@ impl Controller {
             }));
         }
         self.troubles.set(&path.to_string_lossy(), troubles);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_was_open_for_long_is_due_as_soon_as_it_may_have_been_closed() {
+        let stamp = (&tempfile::tempfile().unwrap().metadata().unwrap()).into();
+        let now = Instant::now();
+        let failing = |stop: fn() -> Stop| {
+            let mut file = File::new(Entry { stamp, treatment: Treatment::Apply }, now);
+            (0..20).for_each(|_| file.note_outcome(Err(stop()), now));
+            assert!(file.due > Some(now + QUIET));
+            file
+        };
+        let mut closed = failing(|| Stop::Unfinished);
+        closed.note_scan(now);
+        assert_eq!(closed.due, Some(now + SETTLE));
+
+        let mut closed_in_a_pass = failing(|| Stop::Unfinished);
+        closed_in_a_pass.due = None;
+        closed_in_a_pass.note_scan(now);
+        closed_in_a_pass.note_outcome(Err(Stop::Unfinished), now);
+        assert!(closed_in_a_pass.due.is_some_and(|due| due <= now + SETTLE));
+
+        let mut refused = failing(|| Stop::Retry("ApplyManifestFailed", String::new()));
+        refused.note_scan(now);
+        assert!(refused.due > Some(now + QUIET));
     }
 }

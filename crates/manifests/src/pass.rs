@@ -47,6 +47,8 @@ pub(crate) enum Stop {
     /// Only a change to the file can help.
     Bad(&'static str, String),
     Retry(&'static str, String),
+    /// A program has it open for writing.
+    Unfinished,
     /// There is something to prune, once the file has been quiet for long enough.
     TooFresh,
 }
@@ -148,8 +150,7 @@ impl Pass {
                 _ => Stop::Retry("ReadManifestFailed", format!("cannot read it: {error}")),
             })?;
             if !content.is_finished {
-                let message = "a program has it open for writing; it is applied when that closes it";
-                return Err(Stop::Retry("ReadManifestFailed", message.to_owned()));
+                return Err(Stop::Unfinished);
             }
             let bad = |Fault { line, message }| Stop::Bad("ParseManifestFailed", format!("line {line}: {message}"));
             let manifest = parse(&content.bytes, has_extension(&path, "json")).map_err(bad)?;
