@@ -95,6 +95,11 @@ impl Ledger {
         (last.checksum != checksum).then_some(&last.place.server)
     }
 
+    /// Whether a file at another path has been applied under this Addon, on any server. It may be gone since.
+    pub(crate) fn has_namesake(&self, place: &Place) -> bool {
+        self.editions.iter().any(|edition| edition.place.file != place.file)
+    }
+
     pub(crate) fn applied(&self, place: &Place) -> Inventory {
         let own = self.editions.iter().find(|edition| edition.place == *place);
         own.map(|edition| edition.applied.clone()).unwrap_or_default()

@@ -44,7 +44,8 @@ impl Pass {
         let Some(mut addon) = Addon::find(&shared.api, name).await? else { return Ok(()) };
         self.progress.addon_uid.clone_from(&addon.uid);
         let settings = shared.settings.clone();
-        let has_namesake = blocking(move || look(&settings)).await?.namesakes(&self.path).next().is_some();
+        let has_one_here = blocking(move || look(&settings)).await?.namesakes(&self.path).next().is_some();
+        let has_namesake = has_one_here || addon.state.ledger.has_namesake(&place);
 
         let mut discovery = Discovery::new(&shared.api);
         let mut all = discovery.labelled(name, addon.kinds.clone()).await?;
@@ -54,7 +55,11 @@ impl Pass {
         }
         self.delete(&mut discovery, all, &[]).await?;
         if has_namesake {
-            return Ok(addon.update(&shared.api, &|state| state.ledger.forget(&place)).await?);
+            addon.update(&shared.api, &|state| state.ledger.forget(&place)).await?;
+            // If all of them are disabled, the last takes the Addon with it.
+            if has_one_here || !addon.state.ledger.is_empty() {
+                return Ok(());
+            }
         }
         addon.delete(&shared.api).await?;
         self.event("DeletingManifest", format!("Deleted the objects of {}, which --disable names", self.source()));

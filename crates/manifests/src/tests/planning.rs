@@ -146,3 +146,17 @@ fn a_ledger_of_the_first_version_is_read_and_a_later_one_is_left_alone() {
     assert!(ledger.applied(&place(2)).objects.is_empty(), "a new copy has nothing to prune");
     assert!(Ledger::read(r#"{"version":2}"#).is_err());
 }
+
+#[test]
+fn a_file_at_another_path_on_any_server_is_a_namesake_and_a_copy_is_not() {
+    let at = |server: &str, file: &str| Place { server: server.into(), file: file.into() };
+    let (own, mut ledger) = (at("one", "test/app.yaml"), Ledger::read("").unwrap());
+    ledger.claim(&own, "a");
+    ledger.claim(&at("two", "test/app.yaml"), "a");
+    assert!(!ledger.has_namesake(&own));
+    for other in [at("two", "prod/app.yaml"), at("one", "prod/app.yaml")] {
+        ledger.claim(&other, "b");
+        assert!(ledger.has_namesake(&own));
+        ledger.forget(&other);
+    }
+}
