@@ -31,7 +31,9 @@ pub struct Secret {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Good {
     pub certificate: Certificate,
-    names: BTreeSet<String>,
+    pub names: BTreeSet<String>,
+    /// As nodes are sent it.
+    pub bytes: usize,
 }
 
 impl Good {
@@ -60,11 +62,12 @@ fn parse(secret: &Value) -> Result<Good, String> {
         let text = text.ok_or(format!("has a {name} that is not PEM text of at most 64 KiB"))?;
         Ok::<_, String>(text.trim_start_matches('\u{feff}').to_owned())
     };
-    let certificate = Certificate { chain: pem("tls.crt")?, key: pem("tls.key")? };
+    let certificate = Certificate { chain: pem("tls.crt")?.into(), key: pem("tls.key")?.into() };
     check_certificate(&certificate).map_err(|cause| format!("cannot be used: {cause}"))?;
     let chain = coracle_pki::Chain::parse(certificate.chain.as_bytes());
     let names = chain.iter().flat_map(|chain| &chain.first().names).map(|name| name.to_ascii_lowercase()).collect();
-    Ok(Good { certificate, names })
+    let bytes = serde_json::to_vec(&certificate).map_err(|error| error.to_string())?.len();
+    Ok(Good { certificate, names, bytes })
 }
 
 /// Forgets those that are not `wanted`, and lists those that have to be read, each with its version.

@@ -21,6 +21,11 @@ pub enum Feed {
     Default(Option<Route>),
     Backend(String, Option<Backend>),
     Certificate(String, Option<Certificate>),
+    /// `host` gets what `like` was given since the last `Commit`.
+    SameCertificate {
+        host: String,
+        like: String,
+    },
     Commit,
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -90,11 +91,11 @@ pub enum Target {
 /// By host as in [`Routes::hosts`]. Without one for [`ANY_HOST`], the router signs its own.
 pub type Certificates = BTreeMap<String, Certificate>;
 
-/// PEM, as in a `kubernetes.io/tls` Secret. See [`check_certificate`](crate::check_certificate).
+/// PEM, as in a `kubernetes.io/tls` Secret. Clones share the text. See [`check_certificate`](crate::check_certificate).
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Certificate {
-    pub chain: String,
-    pub key: String,
+    pub chain: Arc<str>,
+    pub key: Arc<str>,
 }
 
 impl fmt::Debug for Certificate {

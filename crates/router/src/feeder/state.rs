@@ -41,7 +41,7 @@ impl State {
             self.routes = routes;
         }
         if let Some(certificates) = changes.certificates {
-            feed.extend(differences(&self.certificates, &certificates, Feed::Certificate));
+            feed.extend(certificate_differences(&self.certificates, &certificates));
             self.certificates = certificates;
         }
         for (name, backend) in changes.backends {
@@ -58,10 +58,23 @@ impl State {
     pub fn whole(&self) -> Vec<Feed> {
         let mut feed = differences(&BTreeMap::new(), &self.routes.hosts, Feed::Host);
         feed.push(Feed::Default(self.routes.default.clone()));
-        feed.extend(differences(&BTreeMap::new(), &self.certificates, Feed::Certificate));
+        feed.extend(certificate_differences(&BTreeMap::new(), &self.certificates));
         feed.extend(differences(&BTreeMap::new(), &self.backends, Feed::Backend));
         feed
     }
+}
+
+/// Text that hosts share is sent once.
+fn certificate_differences(old: &Certificates, new: &Certificates) -> Vec<Feed> {
+    let (mut feed, mut first) = (differences(old, new, Feed::Certificate), BTreeMap::new());
+    for message in &mut feed {
+        let Feed::Certificate(host, Some(pem)) = message else { continue };
+        let like = first.entry((pem.chain.as_ptr(), pem.key.as_ptr())).or_insert_with(|| host.clone());
+        if like != host {
+            *message = Feed::SameCertificate { host: host.clone(), like: like.clone() };
+        }
+    }
+    feed
 }
 
 fn differences<T: Clone + PartialEq>(
@@ -72,4 +85,21 @@ fn differences<T: Clone + PartialEq>(
     let gone = old.keys().filter(|key| !new.contains_key(*key));
     let changed = new.iter().filter(|(key, value)| old.get(*key) != Some(value)).map(|(key, _)| key);
     gone.chain(changed).map(|key| message(key.clone(), new.get(key).cloned())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::table::Certificate;
+
+    #[test]
+    fn a_certificate_for_many_hosts_is_sent_once() {
+        let [shared, own] = ["1", "2"].map(|text| Certificate { chain: text.into(), key: text.into() });
+        let all = [("a".into(), shared.clone()), ("b".into(), own), ("c".into(), shared)].into();
+        assert!(matches!(
+            &certificate_differences(&Certificates::new(), &all)[..],
+            [Feed::Certificate(..), Feed::Certificate(..), Feed::SameCertificate { host, like }]
+                if host == "c" && like == "a"
+        ));
+    }
 }

@@ -61,6 +61,10 @@ impl Staged {
                 }
                 self.keys.insert(host, parsed.and_then(Result::ok));
             }
+            Feed::SameCertificate { host, like } => {
+                let key = self.keys.get(&like).cloned().flatten();
+                self.keys.insert(host, key);
+            }
             Feed::Commit => {}
         }
     }

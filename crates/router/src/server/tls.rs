@@ -102,7 +102,7 @@ fn self_signed() -> Option<Arc<CertifiedKey>> {
     let key = rcgen::KeyPair::generate().ok()?;
     let mut parameters = rcgen::CertificateParams::new(["ingress.invalid".to_owned()]).ok()?;
     parameters.distinguished_name.push(rcgen::DnType::CommonName, "Coracle default certificate");
-    parse(&Certificate { chain: parameters.self_signed(&key).ok()?.pem(), key: key.serialize_pem() }).ok()
+    parse(&Certificate { chain: parameters.self_signed(&key).ok()?.pem().into(), key: key.serialize_pem().into() }).ok()
 }
 
 /// Towards endpoints, whose certificates name no pod's address.

@@ -113,7 +113,7 @@ pub fn prefix(path: &str, route: Route) -> Path {
 
 pub fn certificate(name: &str) -> Certificate {
     let made = rcgen::generate_simple_self_signed([name.to_owned()]).unwrap();
-    Certificate { chain: made.cert.pem(), key: made.signing_key.serialize_pem() }
+    Certificate { chain: made.cert.pem().into(), key: made.signing_key.serialize_pem().into() }
 }
 
 pub fn pod_address(number: u8) -> SocketAddr {

@@ -61,14 +61,14 @@ fn the_certificate_goes_by_the_name_and_changes_under_open_connections() {
 #[test]
 fn a_pair_is_checked_as_people_save_it_and_its_key_is_never_quoted() {
     let [good, other] = ["a.test", "b.test"].map(certificate);
-    let saved = |pem: &str| format!("\u{feff}{}", pem.replace('\n', "\r\n"));
+    let saved = |pem: &str| format!("\u{feff}{}", pem.replace('\n', "\r\n")).into();
     assert_eq!(check_certificate(&Certificate { chain: saved(&good.chain), key: saved(&good.key) }), Ok(()));
     let line = good.key.lines().nth(1).unwrap();
     for (chain, key, complaint) in [
         (&other.chain, &good.key, "is not the key of"),
         (&good.key, &good.key, "no certificate"),
-        (&good.chain, &good.key.replace("END", "ENT"), "no unencrypted key"),
-        (&good.key.replace("PRIVATE KEY", "CERTIFICATE"), &good.key, "not valid X.509"),
+        (&good.chain, &good.key.replace("END", "ENT").into(), "no unencrypted key"),
+        (&good.key.replace("PRIVATE KEY", "CERTIFICATE").into(), &good.key, "not valid X.509"),
     ] {
         let pair = Certificate { chain: chain.clone(), key: key.clone() };
         let told = format!("{} {pair:?}", check_certificate(&pair).unwrap_err());
