@@ -24,7 +24,7 @@ const NO_CONTROLLERS: &[&str] = &[
     "fluxcd.io",
     "cattle.io",
 ];
-/// A domain with one of these in it is a controller's.
+/// A domain with one of these in it, or such a name with no domain, is a controller's.
 const CONTROLLERS: &[&str] = &[
     "ingress",
     "higress",
@@ -54,13 +54,15 @@ const CONTROLLERS: &[&str] = &[
     "networking.gke.io",
     "cloud.google.com",
 ];
-/// In any annotation's name, these speak of access.
+/// In any annotation's name or domain, these speak of access.
 const ACCESS_WORDS: &[&str] = &[
     "auth",
     "authn",
     "authz",
     "authentication",
     "authorization",
+    "basicauth",
+    "forwardauth",
     "oauth",
     "oauth2",
     "oidc",
@@ -140,14 +142,24 @@ impl Wishes {
                     Some(Err(form)) => {
                         wishes.remarks.push(("BadAnnotation", format!("{key} is not used; write {form}")));
                     }
-                    None if has_word(name, ACCESS_WORDS) => others.push((key, value)),
+                    None if speaks_of_access(name) => others.push((key, value)),
                     None => wishes.remarks.push(("BadAnnotation", format!("{key} is unknown; there are {KNOWN}"))),
                 },
                 None => others.push((key, value)),
             }
         }
         let to_ignore = format!("name it in {OURS}/ignore");
+        let redirect = format!("{OURS}/redirect-to-https");
+        let has_own_say =
+            !ignored.contains(&redirect) && annotations.get(&redirect).and_then(|it| switch(it)).is_some();
+        wishes.options.redirect_to_https |=
+            !has_own_say && others.iter().any(|(key, value)| asks_for_https(key, value));
         for (key, value) in others {
+            if wishes.options.redirect_to_https && asks_for_https(key, value) {
+                let message = format!("{key} is for another controller, and is followed; replace it with {redirect}");
+                wishes.remarks.push(("ForeignAnnotation", message));
+                continue;
+            }
             match weigh(key, value, wishes.options.redirect_to_https) {
                 Weight::None => {}
                 Weight::Tuning => {
@@ -199,7 +211,7 @@ fn weigh(key: &str, value: &str, redirects: bool) -> Weight {
     let values = list(value);
     let has = |wanted: &str| values.iter().any(|value| value == wanted);
     let unless = |is_met: bool| if is_met { Weight::Tuning } else { Weight::Restricting };
-    let is_controllers = CONTROLLERS.iter().any(|word| domain.contains(word)) || name.starts_with("ingress.");
+    let is_controllers = is_a_controllers(domain, name);
     match name {
         // cert-manager puts this on the Ingresses that answer its challenges.
         "whitelist-source-range" | "allowlist-source-range" if has("0.0.0.0/0") && has("::/0") => Weight::None,
@@ -211,10 +223,37 @@ fn weigh(key: &str, value: &str, redirects: bool) -> Weight {
             Weight::Restricting
         }
         _ if is_controllers && name.starts_with("cors-") => Weight::Tuning,
-        _ if has_word(name, ACCESS_WORDS) => Weight::Restricting,
+        _ if speaks_of_access(key) => Weight::Restricting,
         _ if is_controllers => unless(has_word(name, TUNING_WORDS) || TUNING_NAMES.contains(&name)),
         _ => Weight::None,
     }
+}
+
+fn is_a_controllers(domain: &str, name: &str) -> bool {
+    let owner = if domain.is_empty() { name } else { domain };
+    CONTROLLERS.iter().any(|word| owner.contains(word)) || name.starts_with("ingress.")
+}
+
+/// The one wish of another controller that is followed: it is common and plain, and without it port 80 serves in clear.
+fn asks_for_https(key: &str, value: &str) -> bool {
+    let lower = key.to_ascii_lowercase();
+    let (domain, name) = lower.split_once('/').unwrap_or(("", &lower));
+    let is_redirect = matches!(name, "ssl-redirect" | "force-ssl-redirect") || name.ends_with("redirect-to-https");
+    is_redirect && is_a_controllers(domain, name) && switch(value) == Some(true)
+}
+
+/// Reads `key` both as it is, for `mTLS`, and with its camelCase taken apart, for `basicAuth` and `JWTIssuer`.
+fn speaks_of_access(key: &str) -> bool {
+    let (letters, mut apart) = (Vec::from_iter(key.chars()), String::new());
+    for (index, letter) in letters.iter().enumerate() {
+        let follows_capital = index > 0 && letters[index - 1].is_ascii_uppercase();
+        let leads_word = letters.get(index + 1).is_some_and(char::is_ascii_lowercase);
+        if letter.is_ascii_uppercase() && (leads_word || !follows_capital) {
+            apart.push('-');
+        }
+        apart.push(*letter);
+    }
+    [key, apart.as_str()].iter().any(|text| has_word(&text.to_ascii_lowercase(), ACCESS_WORDS))
 }
 
 fn counterpart(key: &str) -> Option<String> {
@@ -227,7 +266,7 @@ fn counterpart(key: &str) -> Option<String> {
 }
 
 fn has_word(name: &str, words: &[&str]) -> bool {
-    name.split(['-', '.', '_']).any(|word| words.contains(&word))
+    name.split(['-', '.', '_', '/']).any(|word| words.contains(&word))
 }
 
 fn list(text: &str) -> Vec<String> {

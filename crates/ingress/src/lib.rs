@@ -9,6 +9,7 @@ mod backends;
 mod class;
 mod hosts;
 mod leader;
+mod limits;
 mod node;
 mod objects;
 mod orders;

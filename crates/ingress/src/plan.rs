@@ -10,9 +10,10 @@ use coracle_watch::Items;
 use crate::backends::resolve;
 use crate::class::is_ours;
 use crate::hosts::{Hosts, Owners, wildcard_over};
+use crate::limits::{self, NAMESPACE_SECRET_BYTES};
 use crate::objects::{Class, Destination, Ingress, RulePath, Service, Tls};
 use crate::orders::Orders;
-use crate::secrets::Secrets;
+use crate::secrets::{Good, Secrets};
 
 pub struct Inputs<'a> {
     /// As [`ours`] gives them.
@@ -40,17 +41,21 @@ pub fn ours<'a>(ingresses: &'a Items<Ingress>, classes: &Items<Class>) -> Vec<&'
 }
 
 pub fn plan(inputs: &Inputs<'_>) -> Plan {
-    let hosts = Hosts::settle(inputs.ingresses, inputs.owners);
     let orders = Orders { serve: !inputs.ingresses.is_empty(), ..Orders::default() };
-    let plan = Plan { orders, owners: hosts.owners(), ..Plan::default() };
-    let mut planner = Planner { inputs, hosts, plan, paths: BTreeMap::new(), tls: BTreeMap::new() };
+    let (admitted, troubles) = limits::admit(inputs.ingresses);
+    let inputs = &Inputs { ingresses: &admitted, ..*inputs };
+    let hosts = Hosts::settle(inputs.ingresses, inputs.owners);
+    let plan = Plan { orders, owners: hosts.owners(), troubles, ..Plan::default() };
+    let mut planner =
+        Planner { inputs, hosts, plan, paths: BTreeMap::new(), tls: BTreeMap::new(), secret_bytes: BTreeMap::new() };
+    let entries: Vec<_> = inputs.ingresses.iter().map(|&ingress| planner.tls_entries(ingress)).collect();
     for &ingress in inputs.ingresses {
         planner.remark_on(ingress);
     }
     // A host's owner comes before those with whom it shares it.
     for as_guest in [false, true] {
-        for &ingress in inputs.ingresses {
-            planner.add(ingress, as_guest);
+        for (&ingress, entries) in inputs.ingresses.iter().zip(&entries) {
+            planner.add(ingress, entries, as_guest);
         }
     }
     planner.add_defaults();
@@ -66,6 +71,8 @@ struct Planner<'a> {
     paths: BTreeMap<(&'a str, &'a str, bool), &'a Ingress>,
     /// Who has given each host its certificate.
     tls: BTreeMap<&'a str, (&'a Ingress, &'a Tls)>,
+    /// Of the Secrets in the orders, by namespace.
+    secret_bytes: BTreeMap<&'a str, usize>,
 }
 
 fn shown(host: &str) -> &str {
@@ -108,7 +115,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn add(&mut self, ingress: &'a Ingress, as_guest: bool) {
+    fn add(&mut self, ingress: &'a Ingress, entries: &[(&'a str, &'a Tls)], as_guest: bool) {
         let has_turn = |hosts: &Hosts<'_>, host: &str| {
             let is_guest = hosts.owner(host).is_some_and(|owner| owner != ingress.namespace);
             is_guest == as_guest && hosts.obstacle(host, &ingress.namespace).is_none()
@@ -118,11 +125,9 @@ impl<'a> Planner<'a> {
                 rule.paths.iter().for_each(|path| self.add_path(ingress, &rule.host, path));
             }
         }
-        for tls in &ingress.tls {
-            for host in self.hosts_of(ingress, tls) {
-                if has_turn(&self.hosts, host) {
-                    self.add_certificate(ingress, host, tls);
-                }
+        for &(host, tls) in entries {
+            if has_turn(&self.hosts, host) {
+                self.add_certificate(ingress, host, tls);
             }
         }
     }
@@ -175,27 +180,60 @@ impl<'a> Planner<'a> {
         Some(name)
     }
 
-    /// An entry that names no host is for those of the rules: of several such entries, for those that it fits.
-    fn hosts_of(&self, ingress: &'a Ingress, tls: &'a Tls) -> Vec<&'a str> {
-        if !tls.hosts.is_empty() {
-            return tls.hosts.iter().map(String::as_str).collect();
+    /// Each host with its entry. One that names no host is for those of the rules: of several, for those that it fits.
+    fn tls_entries(&self, ingress: &'a Ingress) -> Vec<(&'a str, &'a Tls)> {
+        let named = ingress.tls.iter().flat_map(|tls| tls.hosts.iter().map(move |host| (host.as_str(), tls)));
+        let mut entries: Vec<_> = named.collect();
+        let mut secrets = BTreeSet::new();
+        let open: Vec<_> =
+            ingress.tls.iter().filter(|tls| tls.hosts.is_empty() && secrets.insert(&tls.secret)).collect();
+        if open.is_empty() {
+            return entries;
         }
-        let fits = |tls: &Tls, host: &str| self.covers(tls, host) == Some(true);
-        let is_named = |host: &str| ingress.tls.iter().any(|other| other.hosts.iter().any(|named| named == host));
-        let chosen = |host: &str| {
-            let mut open = ingress.tls.iter().filter(|other| other.hosts.is_empty());
-            open.clone().find(|other| fits(other, host)).or_else(|| open.next())
-        };
+        let mut first_with = BTreeMap::<&str, usize>::new();
+        for (index, tls) in open.iter().enumerate() {
+            for name in self.good(tls).into_iter().flat_map(|good| &good.names) {
+                first_with.entry(name).or_insert(index);
+            }
+        }
+        let mut settled: BTreeSet<_> = entries.iter().map(|(host, _)| *host).collect();
         let hosts = ingress.rules.iter().map(|rule| rule.host.as_str());
-        let hosts = hosts.chain(ingress.rules.is_empty().then_some(ANY_HOST));
-        hosts.filter(|host| !is_named(host) && chosen(host) == Some(tls)).collect()
+        for host in hosts.chain(ingress.rules.is_empty().then_some(ANY_HOST)).filter(|host| settled.insert(*host)) {
+            let wildcard = wildcard_over(host);
+            let names = [Some(host), wildcard.as_deref()].into_iter().flatten();
+            let fitting = names.filter_map(|name| first_with.get(name).copied()).min();
+            entries.push((host, open[fitting.unwrap_or(0)]));
+        }
+        entries
     }
 
-    fn covers(&self, tls: &Tls, host: &str) -> Option<bool> {
-        Some(self.inputs.secrets.get(&tls.secret)?.last_good.as_ref()?.covers(host))
+    fn good(&self, tls: &Tls) -> Option<&'a Good> {
+        self.inputs.secrets.get(&tls.secret)?.last_good.as_ref()
+    }
+
+    /// Puts the Secret in the orders, unless its namespace has no room for it.
+    fn send_secret(&mut self, ingress: &'a Ingress, tls: &Tls) -> bool {
+        let Some(good) = self.good(tls) else { return true };
+        if let Entry::Vacant(unsent) = self.plan.orders.secrets.entry(tls.secret.clone()) {
+            let used = self.secret_bytes.entry(&ingress.namespace).or_default();
+            if *used + good.bytes > NAMESPACE_SECRET_BYTES {
+                return false;
+            }
+            *used += good.bytes;
+            unsent.insert(good.certificate.clone());
+        }
+        true
     }
 
     fn add_certificate(&mut self, ingress: &'a Ingress, host: &'a str, tls: &'a Tls) {
+        if !self.tls.contains_key(host) && !self.send_secret(ingress, tls) {
+            let message = format!(
+                "{} is not used: its namespace would have over {} MiB of certificates and keys; remove some",
+                tls.secret,
+                NAMESPACE_SECRET_BYTES >> 20
+            );
+            return self.tell(ingress, limits::REASON, message);
+        }
         let (holder, held) = *self.tls.entry(host).or_insert((ingress, tls));
         if held.secret != tls.secret {
             let (host, holder) = (shown(host), holder.key());
@@ -203,15 +241,12 @@ impl<'a> Planner<'a> {
                 format!("{} is not used for {host}, which has the certificate of the Ingress {holder}", tls.secret);
             return self.tell(ingress, "CertificateTaken", message);
         }
-        if host != ANY_HOST && self.covers(tls, host) == Some(false) {
+        if host != ANY_HOST && self.good(tls).is_some_and(|good| !good.covers(host)) {
             let message =
                 format!("the certificate in {} is not valid for {host}, so clients will refuse it", tls.secret);
             self.tell(ingress, "WrongCertificate", message);
         }
         self.plan.orders.tls.insert(host.to_owned(), tls.secret.clone());
-        if let Some(good) = self.inputs.secrets.get(&tls.secret).and_then(|secret| secret.last_good.as_ref()) {
-            self.plan.orders.secrets.entry(tls.secret.clone()).or_insert_with(|| good.certificate.clone());
-        }
     }
 
     /// One default backend gets what nothing matches. Each other gets what is left of its own Ingress's hosts.

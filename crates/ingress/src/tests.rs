@@ -17,6 +17,7 @@ use crate::backends::{backend, resolve};
 use crate::class::{correction, is_ours};
 use crate::hosts::Owners;
 use crate::leader::Routers;
+use crate::limits;
 use crate::objects::{Class, Ingress, OwnersObject, Port, Service};
 use crate::orders::{Orders, Place, Source};
 use crate::plan::{Inputs, Plan, ours, plan};
@@ -215,6 +216,13 @@ fn another_controllers_annotation_is_told_and_closes_unless_it_only_tunes() {
         ("kubernetes.io/ingress.allow-http", "false"),
         ("unheard-of.example/oidc-provider", "a"),
         ("ingress.coracle.io/auth-url", "http://auth"),
+        ("ingress.coracle.io/basicAuth", "users"),
+        ("auth.example.com/enabled", "true"),
+        ("oauth2-proxy.io/enabled", "true"),
+        ("example.com/basicAuth", "users"),
+        ("example.com/JWTIssuer", "a"),
+        ("example.com/mTLS", "on"),
+        ("traefik.frontend.entryPoints", "https"),
     ] {
         assert_eq!(verdict(key, value), (true, 1), "{key}");
     }
@@ -239,6 +247,10 @@ fn another_controllers_annotation_is_told_and_closes_unless_it_only_tunes() {
         ("kubectl.kubernetes.io/last-applied-configuration", "{}"),
         ("nginx.ingress.kubernetes.io/whitelist-source-range", "0.0.0.0/0,::/0"),
         ("example.com/author", "someone"),
+        ("authority.example.com/coAuthor", "someone"),
+        ("example.com/certificateAuthority", "ours"),
+        ("acme.cert-manager.io/http01-ingress-class", "nginx"),
+        ("description", "nginx with auth"),
     ] {
         assert_eq!(verdict(key, value), (false, 0), "{key}");
     }
@@ -256,6 +268,78 @@ fn our_annotations_become_options_and_a_redirect_meets_a_wish_for_https_only() {
     let (body_limit, answer_timeout, silence_timeout) = (Some(10 << 20), Some(300), Some(90));
     assert_eq!(read.options, Options { redirect_to_https: true, body_limit, answer_timeout, silence_timeout });
     assert!(!read.is_closed);
+}
+
+#[test]
+fn another_controllers_redirect_to_https_is_followed_and_told_unless_ours_says_otherwise() {
+    const OWN: &str = "ingress.coracle.io/redirect-to-https";
+    for key in [
+        "nginx.ingress.kubernetes.io/force-ssl-redirect",
+        "nginx.ingress.kubernetes.io/ssl-redirect",
+        "nginx.org/redirect-to-https",
+    ] {
+        let read = wishes(&[(key, "true")]);
+        assert!(read.options.redirect_to_https, "{key}");
+        assert!(matches!(&read.remarks[..], [("ForeignAnnotation", message)] if message.contains(OWN)), "{key}");
+        assert!(!wishes(&[(key, "true"), ("kubernetes.io/ingress.allow-http", "false")]).is_closed);
+        for other in [(key, "false"), (OWN, "false"), ("ingress.coracle.io/ignore", key)] {
+            assert!(!wishes(&[(key, "true"), other]).options.redirect_to_https, "{key} {other:?}");
+        }
+    }
+}
+
+#[test]
+fn an_ingress_is_served_up_to_each_limit_and_refused_past_it() {
+    let with_paths = |count| {
+        let path = |number| json!({"path": format!("/{number}"), "backend": to("web")});
+        json!({"rules": [{"http": {"paths": Vec::from_iter((0..count).map(path))}}]})
+    };
+    for extra in [0, 1] {
+        for spec in [
+            json!({"rules": vec![json!({"host": "a.test"}); limits::MOST_RULES + extra]}),
+            json!({"tls": vec![json!({"secretName": "tls"}); limits::MOST_TLS_ENTRIES + extra]}),
+            with_paths(limits::MOST_PATHS + extra),
+            json!({"rules": [rule("a.test", &"a".repeat(limits::NAMESPACE_PATH_BYTES + extra))]}),
+        ] {
+            let plan = planned(&[ingress("a/big", 1, json!({}), spec)]);
+            assert_eq!(told(&plan), vec!["big OverLimit"; extra]);
+            let is_unused = plan.owners.is_empty() && plan.orders == Orders { serve: true, ..Orders::default() };
+            assert_eq!(is_unused, extra == 1);
+        }
+    }
+    let full = |key, age| ingress(key, age, json!({}), with_paths(limits::MOST_PATHS));
+    let all = [full("a/first", 3), full("a/second", 2), site("a/third", 1, "a.test", "/")];
+    assert_eq!(limits::admit(&all.each_ref()).0.len(), 2);
+}
+
+#[test]
+fn a_namespace_cannot_fill_the_record_and_its_hosts_share_one_copy_of_a_certificate() {
+    let (namespace, hosts) = ("n".repeat(63), (0..limits::NAMESPACE_HOSTS).map(|number| format!("{number:0253}")));
+    let spec = json!({"tls": [{"hosts": Vec::from_iter(hosts), "secretName": "tls"}]});
+    let all = [
+        ingress(&format!("{namespace}/full"), 3, json!({}), spec),
+        site(&format!("{namespace}/late"), 2, "late.test", "/"),
+        site("b/other", 1, "other.test", "/"),
+    ];
+    let key = format!("{namespace}/tls");
+    let plan = planned_with(&all, &Owners::new(), &secrets(&[(&key, &tls_secret("a.test"))]));
+    assert_eq!(routes(&plan), ["other.test / b/web:80"]);
+    assert_eq!(told(&plan), ["full WrongCertificate", "late OverLimit"]);
+    assert!(json!(plan.owners).to_string().len() < 700 << 10);
+    let (by_host, sent) = (plan.orders.certificates(&mut BTreeMap::new()), &plan.orders.secrets[&key]);
+    assert_eq!(by_host.values().filter(|one| Arc::ptr_eq(&one.chain, &sent.chain)).count(), limits::NAMESPACE_HOSTS);
+}
+
+#[test]
+fn a_secret_past_its_namespaces_budget_is_told_and_not_sent() {
+    let secret = tls_secret("*.test");
+    let mut known = secrets(&["a/0", "a/1", "a/2", "b/tls"].map(|key| (key, &secret)));
+    known.values_mut().for_each(|one| one.last_good.as_mut().unwrap().bytes = limits::NAMESPACE_SECRET_BYTES / 2);
+    let tls = [0, 1, 2].map(|number| json!({"hosts": [format!("{number}.test")], "secretName": number.to_string()}));
+    let all = [ingress("a/big", 2, json!({}), json!({"tls": tls})), site("b/other", 1, "other.test", "/")];
+    let plan = planned_with(&all, &Owners::new(), &known);
+    assert!(plan.orders.secrets.keys().eq(["a/0", "a/1", "b/tls"]) && plan.orders.tls.len() == 3);
+    assert_eq!(told(&plan), ["big OverLimit"]);
 }
 
 #[test]
