@@ -1,16 +1,16 @@
 //! The built-in add-ons, on real clusters.
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
-#[path = "../cluster/harness/mod.rs"]
-pub mod harness;
+mod access;
 mod balancer;
 mod cloud;
-mod manifests;
-pub mod helm;
-pub mod usage;
-mod ingress;
-mod traffic;
-pub mod world;
-mod volumes;
-mod access;
 mod example;
+#[path = "../cluster/harness/mod.rs"]
+pub mod harness;
+pub mod helm;
+mod ingress;
+mod manifests;
+mod traffic;
+pub mod usage;
+mod volumes;
+pub mod world;

@@ -58,7 +58,10 @@ fn each_part_steps_aside_when_it_is_disabled() {
         (crate::manifests::before_off, crate::manifests::after_off),
         (crate::helm::before_off, crate::helm::after_off),
     ];
-    let cluster = Sandbox::up("addons-off", &["--server-arg=--default-local-storage-path=/var/lib/disk", "--server-arg=--ingress-allow-external-name"]);
+    let cluster = Sandbox::up(
+        "addons-off",
+        &["--server-arg=--default-local-storage-path=/var/lib/disk", "--server-arg=--ingress-allow-external-name"],
+    );
     around(&cluster, CHECKS, || {
         let server = cluster.host("server-1");
         server.stop();

@@ -8,46 +8,19 @@ use futures::stream::{self, BoxStream};
 
 use super::Context;
 
-pub(super) fn start(
-    Context {
-        node,
-        api,
-        shared,
-        link,
-    }: &Context<'_>,
-) -> Result<()> {
-    let (supervisor, client, services) = (
-        node.supervisor.clone(),
-        api.as_proxy.clone(),
-        shared.services.clone(),
-    );
+pub(super) fn start(Context { node, api, shared, link }: &Context<'_>) -> Result<()> {
+    let (supervisor, client, services) = (node.supervisor.clone(), api.as_proxy.clone(), shared.services.clone());
     let attached = (!node.has_own_cni()).then(|| Attached::new(node.settings.layout.clone()));
     let half = OnNode {
         name: node.identity.name.to_string(),
         addresses: [&node.addresses[..], &node.settings.node.external_ips].concat(),
-        resolvers: node
-            .cluster
-            .dns_addresses()
-            .into_iter()
-            .map(|address| (address, 53).into())
-            .collect(),
+        resolvers: node.cluster.dns_addresses().into_iter().map(|address| (address, 53).into()).collect(),
         services: Box::new(move || {
-            services
-                .clone()
-                .unwrap_or_else(|| coracle_watch::watch_services(&supervisor, client.clone()))
+            services.clone().unwrap_or_else(|| coracle_watch::watch_services(&supervisor, client.clone()))
         }),
-        host_ports: Box::new(move || {
-            attached
-                .clone()
-                .map_or_else(|| stream::empty().boxed(), host_ports)
-        }),
+        host_ports: Box::new(move || attached.clone().map_or_else(|| stream::empty().boxed(), host_ports)),
     };
-    half.start(
-        node.supervisor,
-        link,
-        api.as_kubelet.clone(),
-        shared.nodes.clone(),
-    );
+    half.start(node.supervisor, link, api.as_kubelet.clone(), shared.nodes.clone());
     Ok(())
 }
 
@@ -57,8 +30,5 @@ fn host_ports(attached: Attached) -> BoxStream<'static, HostPorts> {
         let mut records = records?;
         records.changed().await.ok().map(|()| ((), Some(records)))
     });
-    stream::iter([()])
-        .chain(changes)
-        .map(move |()| attached.tcp_host_ports().unwrap_or_default())
-        .boxed()
+    stream::iter([()]).chain(changes).map(move |()| attached.tcp_host_ports().unwrap_or_default()).boxed()
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use coracle_etcd_api::Event;
 use prost::Message;
@@ -11,14 +12,18 @@ use super::routes::Routes;
 use super::{Page, RESPONSE_BYTES, revision_of};
 use crate::change::{Change, KeyRange};
 
+/// A watcher that keeps up needs no older event, and an idle cluster would fill the ring for nothing.
+const KEPT_FOR: Duration = Duration::from_secs(60);
+
 pub struct Published {
+    at: Instant,
     event: Event,
     pub bytes: usize,
 }
 
 impl Published {
     pub fn new(event: Event) -> Self {
-        Self { bytes: event.encoded_len() + size_of::<Self>(), event }
+        Self { bytes: event.encoded_len() + size_of::<Self>(), event, at: Instant::now() }
     }
 }
 
@@ -69,7 +74,7 @@ impl Hub {
         if let Some(events) = events {
             self.ring_bytes += events.iter().map(|event| event.bytes).sum::<usize>();
             self.ring.extend(events);
-            while self.ring_bytes > self.capacity
+            while (self.ring_bytes > self.capacity || self.ring.front().is_some_and(|it| it.at.elapsed() > KEPT_FOR))
                 && let Some(oldest) = self.ring.pop_front()
             {
                 self.ring_bytes -= oldest.bytes;
@@ -142,7 +147,7 @@ impl Hub {
         }
         let first = self.ring.partition_point(|published| revision_of(&published.event) < from);
         let (mut events, mut size, mut last) = (Vec::new(), 0, 0);
-        for Published { event, bytes } in self.ring.range(first..) {
+        for Published { event, bytes, .. } in self.ring.range(first..) {
             let revision = revision_of(event);
             if revision > to {
                 break;
