@@ -58,7 +58,12 @@ impl Troubles {
         let mut standing = self.standing.lock();
         let before = standing.remove(key).unwrap_or_default();
         let is_same = before == troubles;
-        troubles.iter().filter(|new| before.binary_search(new).is_err()).for_each(|new| record(&self.events, new));
+        for (count, new) in troubles.iter().filter(|new| before.binary_search(new).is_err()).enumerate() {
+            record(&self.events, new);
+            if count < LISTED {
+                tracing::warn!("{}: {}", self.part, line(new));
+            }
+        }
         if !troubles.is_empty() {
             standing.insert(key.to_owned(), troubles);
         }
@@ -66,7 +71,7 @@ impl Troubles {
             return;
         }
         match summary(&standing) {
-            Some(summary) => self.board.warn(&self.topic, format!("{}: {summary}", self.part)),
+            Some(summary) => self.board.warn_quietly(&self.topic, format!("{}: {summary}", self.part)),
             None => self.board.clear(&self.topic),
         }
     }
@@ -82,11 +87,12 @@ fn record(events: &Events, trouble: &Trouble) {
     events.record(trouble.subject.clone(), "Warning", trouble.reason, trouble.message.clone());
 }
 
+fn line(trouble: &Trouble) -> String {
+    let text = format!("{}: {}", trouble.subject, trouble.message);
+    text.chars().take(400).map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
+}
+
 fn summary(standing: &Standing) -> Option<String> {
-    let line = |trouble: &Trouble| {
-        let text = format!("{}: {}", trouble.subject, trouble.message);
-        text.chars().take(400).map(|letter| if letter.is_control() { ' ' } else { letter }).collect::<String>()
-    };
     let mut lines: Vec<String> = standing.values().flatten().take(LISTED).map(line).collect();
     let rest = standing.values().map(Vec::len).sum::<usize>() - lines.len();
     lines.extend((rest > 0).then(|| format!("and {rest} more in `kubectl get events -A`")));

@@ -120,6 +120,11 @@ impl Board {
         });
     }
 
+    /// As `warn`, for a summary of things that were each logged already.
+    pub fn warn_quietly(&self, topic: &str, message: String) {
+        self.0.send_modify(|entries| drop(entries.warnings.insert(topic.to_owned(), message)));
+    }
+
     pub fn clear(&self, topic: &str) {
         self.0.send_if_modified(|entries| entries.warnings.remove(topic).is_some());
     }

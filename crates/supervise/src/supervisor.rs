@@ -128,7 +128,15 @@ impl Supervisor {
     /// Runs `work` until it ends or its tier is stopped, when it is dropped.
     pub fn background(&self, tier: Tier, work: impl Future<Output = ()> + Send + 'static) {
         let stage = self.stage(tier);
-        stage.members.spawn(stage.stop.clone().run_until_cancelled_owned(work));
+        let stop = stage.stop.clone();
+        stage.members.spawn(async move {
+            // Work that ran once more would see its neighbours gone, and complain of it.
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => {}
+                () = work => {}
+            }
+        });
     }
 
     /// Runs work that has to tidy up: it is told when its tier stops, and the stop waits for it.

@@ -1,10 +1,15 @@
 //! On a full disk, the writes that lead out of it must not fail with the others of their group.
 
+use std::time::Duration;
+
 use coracle_etcd_api::request_op::Request;
 
 use super::{Reply, Write, WriterThread, Written};
 use crate::backend::COMPACTION_KEY;
 use crate::error::Error;
+
+/// A disk that has just had room for one write may have none for the next.
+const STAYS_APART: Duration = Duration::from_secs(600);
 
 fn adds_data(request: &Request) -> bool {
     match request {
@@ -19,7 +24,7 @@ fn adds_data(request: &Request) -> bool {
 impl WriterThread {
     /// As `write_group`.
     pub(super) fn write_all(&mut self, writes: Vec<(Write, Option<Reply<Written>>)>) -> Option<Result<(), Error>> {
-        if self.failure != Some(Error::NoSpace) {
+        if self.was_full.is_none_or(|at| at.elapsed() > STAYS_APART) {
             return self.write_group(writes);
         }
         let (adding, freeing) = writes.into_iter().partition(|(write, _)| match write {

@@ -76,6 +76,7 @@ pub struct WriterThread {
     sweep_after: Instant,
     failure: Option<Error>,
     write_failed: Option<Instant>,
+    was_full: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -118,6 +119,7 @@ impl WriterThread {
             sweep_after: Instant::now(),
             failure: None,
             write_failed: None,
+            was_full: None,
         }
     }
 
@@ -314,6 +316,9 @@ impl WriterThread {
     /// Logs when writing starts or stops failing, not each time it does.
     fn report(&mut self, failure: Option<&Error>) {
         self.shared.disk_full.store(failure == Some(&Error::NoSpace), Relaxed);
+        if failure == Some(&Error::NoSpace) {
+            self.was_full = Some(Instant::now());
+        }
         failure.inspect(|_| self.metrics.failed());
         self.write_failed = self.write_failed.filter(|_| failure.is_some());
         if self.failure.as_ref() == failure {

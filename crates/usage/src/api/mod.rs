@@ -37,8 +37,9 @@ pub(crate) struct Backend {
 }
 
 impl Routes for Api {
-    fn claims(&self, _head: &request::Parts) -> bool {
-        true
+    fn claims(&self, head: &request::Parts) -> bool {
+        let mut segments = head.uri.path().trim_matches('/').split('/');
+        matches!((segments.next(), segments.next()), (Some("openapi"), _) | (Some("apis"), None | Some(GROUP)))
     }
 
     fn handle(&self, request: Request<Incoming>) -> BoxFuture<'_, Response<Body>> {

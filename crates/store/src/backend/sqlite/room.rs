@@ -40,7 +40,9 @@ impl Room {
         let bytes: usize = batch.changes.iter().map(|change| change.key.len() + change.value.len()).sum();
         let needed = 4 * bytes as u64 + (32 << 10);
         if self.is_tight || needed > self.allowance {
-            self.allowance = spare(session).unwrap_or(u64::MAX).min(needed.max(ALLOWANCE));
+            // At the very edge small writes would pass and fail in turn, and the alarm with them.
+            let margin = if self.is_tight { MIB } else { 0 };
+            self.allowance = spare(session).unwrap_or(u64::MAX).saturating_sub(margin).min(needed.max(ALLOWANCE));
         }
         self.is_tight = needed > self.allowance;
         self.allowance = self.allowance.checked_sub(needed).ok_or(Error::NoSpace)?;
