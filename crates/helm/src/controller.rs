@@ -7,10 +7,10 @@ use coracle_watch::{Changed, Items, View};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::access;
 use crate::api::{Api, Mark, VERSION};
 use crate::chart::{self, Chart, State};
 use crate::worker::{Shared, Worker};
+use crate::{access, strays};
 
 type Wakers = BTreeMap<String, watch::Sender<Mark>>;
 
@@ -19,12 +19,12 @@ pub(crate) async fn run(shared: Arc<Shared>) -> Result<(), String> {
     let watch = |plural: &str| -> View<Mark> {
         shared.api.watch(&shared.part.supervisor, &format!("/apis/{VERSION}/{plural}"), None, chart::mark)
     };
-    let mut charts = watch("helmcharts");
+    let (mut charts, mut configs) = (watch("helmcharts"), watch("helmchartconfigs"));
+    let (mut wakers, mut workers) = (Wakers::new(), JoinSet::new());
+    workers.spawn(strays::tell(shared.clone(), charts.clone(), configs.clone()));
     charts.wait_for(|charts| (!charts.is_empty()).then_some(())).await;
-    let mut configs = watch("helmchartconfigs");
     configs.next_changes(|_, _| ()).await;
 
-    let (mut wakers, mut workers) = (Wakers::new(), JoinSet::new());
     loop {
         tokio::select! {
             changes = charts.next_changes(|items, changed| listed(items, changed, &wakers)) => {

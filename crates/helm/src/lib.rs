@@ -12,6 +12,7 @@ mod release;
 mod runner;
 mod source;
 mod spec;
+mod strays;
 mod values;
 mod worker;
 
