@@ -130,6 +130,12 @@ pub(crate) fn deploy(wanted: &Wanted, values: &Values, archive: Vec<u8>, is_upgr
     job
 }
 
+/// What to add to the error of a failed [`deploy`].
+pub(crate) fn hint(output: &str, wanted: &Wanted) -> &'static str {
+    let is_missing = output.contains(&format!("namespaces \"{}\" not found", wanted.namespace));
+    if is_missing && !wanted.chart.create_namespace { "; make the namespace, or set createNamespace: true" } else { "" }
+}
+
 pub(crate) fn uninstall(namespace: &str, release: &str, timeout: Duration, with_hooks: bool) -> Job {
     let mut step = command("uninstall", namespace, timeout);
     step.extend((!with_hooks).then(|| "--no-hooks".to_owned()));
@@ -187,6 +193,14 @@ mod tests {
         assert_eq!(decide(upgrading, "abort", false, 301), forget("pending-upgrade:new", Upgrade));
         assert_eq!(decide("pending-install:new", "abort", true, 0), forget("pending-install:new", Install));
         assert_eq!(decide("deployed:old failed:new", "abort", true, 0), forget("failed:new", Upgrade));
+    }
+
+    #[test]
+    fn create_namespace_is_suggested_only_where_it_would_help() {
+        let (wanted, missing) =
+            (wanted(json!({"targetNamespace": "x"})), |name| format!("namespaces {name:?} not found"));
+        assert!(hint(&missing("x"), &wanted).contains("createNamespace: true"));
+        assert_eq!(hint(&missing("other"), &wanted), "");
     }
 
     proptest! {

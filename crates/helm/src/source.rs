@@ -54,9 +54,17 @@ impl Source {
             (chart, "") => chart.strip_prefix("stable/").map_or((chart, ""), |chart| (chart, STABLE)),
             both => both,
         };
-        let is_name = chart.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && chart.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
-        let url = match (is_name, repo) {
+        let is_name = |text: &str| {
+            text.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))
+        };
+        if let Some((alias, bare)) = chart.split_once('/').filter(|(alias, bare)| is_name(alias) && is_name(bare)) {
+            return Err(format!(
+                "no repository is known as {alias}, and a local path is refused; give the repository's address as \
+                 repo, and the bare name as chart: {bare}"
+            ));
+        }
+        let url = match (is_name(chart), repo) {
             (true, "") => return Err(format!("chart {chart} has no repo, and a local path is refused; {KINDS}")),
             (true, repo) if repo.starts_with("oci://") => {
                 address("repo", &format!("{}/{chart}", repo.trim_end_matches('/')))?
@@ -158,6 +166,13 @@ mod tests {
             }
         }
         assert!(source("kubeconfig", "").unwrap_err().contains("local path"));
+    }
+
+    #[test]
+    fn a_chart_after_a_repositorys_alias_is_told_how_to_name_both() {
+        for repo in ["", "https://charts.example"] {
+            assert!(source("bitnami/nginx", repo).unwrap_err().ends_with("as repo, and the bare name as chart: nginx"));
+        }
     }
 
     #[test]

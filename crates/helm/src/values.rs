@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::jail::Job;
+use crate::jail::{Job, WORK};
 use crate::spec::Wanted;
 
 const MOST_SET: usize = 1000;
@@ -18,8 +18,8 @@ pub(crate) struct Data {
 
 #[derive(Debug)]
 pub(crate) struct Values {
-    /// Weakest first.
-    files: Vec<Vec<u8>>,
+    /// Weakest first, each after where it came from.
+    files: Vec<(String, Vec<u8>)>,
     set: Vec<(String, Setting)>,
     /// Changes when the release must be upgraded, and only then.
     pub digest: String,
@@ -38,12 +38,15 @@ impl Values {
     /// `secrets` has those of `wanted` that exist. The error names one that is needed.
     pub fn gather(wanted: &Wanted, secrets: &BTreeMap<String, Data>) -> Result<Self, String> {
         let (mut files, mut followed) = (Vec::new(), wanted.fingerprint.clone());
-        for spec in [&wanted.chart, &wanted.config] {
-            files.push(spec.values_content.clone().into_bytes());
-            files.extend((!spec.values.is_null()).then(|| spec.values.to_string().into_bytes()));
+        for (owner, spec) in [("", &wanted.chart), ("the HelmChartConfig's ", &wanted.config)] {
+            files.push((format!("{owner}spec.valuesContent"), spec.values_content.clone().into_bytes()));
+            files.extend(
+                (!spec.values.is_null()).then(|| (format!("{owner}spec.values"), spec.values.to_string().into_bytes())),
+            );
             for (secret, key) in spec.values_secrets.iter().flat_map(|one| one.keys.iter().map(move |key| (one, key))) {
                 let found = secrets.get(&secret.name).and_then(|data| Some((&data.uid, data.keys.get(key)?)));
-                files.extend(found.map(|(_, content)| content.clone()));
+                let origin = format!("the key {key} of the Secret {}", secret.name);
+                files.extend(found.map(|(_, content)| (origin, content.clone())));
                 if !secret.ignore_updates {
                     let (name, fix) = (&secret.name, "make it, or set ignoreUpdates if it is optional");
                     let (uid, content) = found.ok_or(format!("there is no Secret {name} with the key {key}; {fix}"))?;
@@ -52,7 +55,7 @@ impl Values {
                 }
             }
         }
-        files.retain(|file| !file.is_empty());
+        files.retain(|(_, file)| !file.is_empty());
         let set = wanted.chart.set.iter().map(|(key, value)| (key.clone(), setting(value))).collect();
         Ok(Self { files, set, digest: coracle_pki::sha256_hex(followed.as_bytes())[..32].to_owned() })
     }
@@ -60,9 +63,9 @@ impl Values {
     /// Adds the files to `job`, and returns the arguments that name them.
     pub fn arguments(&self, job: &mut Job) -> Vec<String> {
         let mut arguments = Vec::new();
-        for (place, file) in self.files.iter().enumerate() {
+        for (place, (_, file)) in self.files.iter().enumerate() {
             let content = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file);
-            arguments.push(format!("--values={}", job.add(&format!("values-{}.yaml", place + 1), content)));
+            arguments.push(format!("--values={}", job.add(&file_name(place), content)));
         }
         for (place, (key, setting)) in self.set.iter().enumerate() {
             let mut file = |text: &str| job.add(&format!("set/{place}"), text);
@@ -74,6 +77,16 @@ impl Values {
         }
         arguments
     }
+
+    /// helm's output, with each file's origin in place of its path.
+    pub fn name_origins(&self, output: String) -> String {
+        let origins = self.files.iter().map(|(origin, _)| origin).enumerate();
+        origins.fold(output, |text, (place, origin)| text.replace(&format!("{WORK}/{}", file_name(place)), origin))
+    }
+}
+
+fn file_name(place: usize) -> String {
+    format!("values-{}.yaml", place + 1)
 }
 
 /// Refuses a key that helm would read as more than one key.
@@ -138,6 +151,16 @@ mod tests {
         assert!(digest(&[("ignored", "a")]).unwrap_err().contains("no Secret followed with the key k"));
         assert_eq!(digest(&[("followed", "a")]), digest(&[("followed", "a"), ("ignored", "b")]));
         assert_ne!(digest(&[("followed", "a")]), digest(&[("followed", "b")]));
+    }
+
+    #[test]
+    fn an_error_names_the_field_or_secret_that_a_file_came_from() {
+        let wanted = wanted(json!({"valuesContent": "a: [", "valuesSecrets": [{"name": "own", "keys": ["k"]}]}));
+        let values = Values::gather(&wanted, &secrets(&[("own", "b: [")])).unwrap();
+        assert_eq!(
+            values.name_origins(values.arguments(&mut Job::default()).join(" ")),
+            "--values=spec.valuesContent --values=the key k of the Secret own"
+        );
     }
 
     #[test]

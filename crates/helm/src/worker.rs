@@ -267,7 +267,10 @@ impl Worker {
         for job in jobs {
             if let Err(fault) = self.run_helm(chart, helm.clone(), job).await? {
                 chart.status.unfinished = matches!(fault, Fault::Ended(_)).then_some(true);
-                return Err(halt(failure, fault, &inputs::values_redactor(wanted, secrets)));
+                let redactor = inputs::values_redactor(wanted, secrets);
+                let Fault::Failed(output) = fault else { return Err(halt(failure, fault, &redactor)) };
+                let hint = release::hint(&output, wanted);
+                return Err(Halt::Failed(failure, redactor.tail(&values.name_origins(output)) + hint));
             }
         }
         Ok(())
