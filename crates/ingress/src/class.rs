@@ -1,9 +1,10 @@
 //! Which Ingresses are ours, and what our IngressClass should be.
 
+use coracle_addon::Trouble;
 use coracle_watch::{Items, MANAGED_BY, MANAGER};
 use serde_json::{Value, json};
 
-use crate::objects::{Class, NETWORKING};
+use crate::objects::{Class, Ingress, NETWORKING};
 
 pub const NAME: &str = "coracle";
 pub const CONTROLLER: &str = "coracle.io/ingress";
@@ -21,6 +22,19 @@ pub fn is_ours(class: Option<&str>, classes: &Items<Class>) -> bool {
             defaults().all(|class| class.has_our_controller) && (will_be_default || defaults().next().is_some())
         }
     }
+}
+
+/// For an Ingress that names a class which does not exist. Its controller may be yet to come, so it is no fault.
+pub fn unknown(ingress: &Ingress, classes: &Items<Class>) -> Option<Trouble> {
+    let name = ingress.class.as_deref().filter(|_| ingress.has_class_field)?;
+    (!classes.contains_key(name) && !is_ours(Some(name), classes)).then(|| Trouble {
+        subject: ingress.subject(),
+        reason: "UnknownClass",
+        message: format!(
+            "no IngressClass is named {name}; install its controller, or for the built-in ingress set \
+             ingressClassName: {NAME}"
+        ),
+    })
 }
 
 /// The class to apply, unless it is as it should be or is the user's.

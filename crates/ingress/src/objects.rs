@@ -78,6 +78,8 @@ pub struct Ingress {
     /// In Unix seconds.
     pub created: i64,
     pub class: Option<String>,
+    /// The annotation, unlike `spec.ingressClassName`, need not name an IngressClass.
+    pub has_class_field: bool,
     pub wishes: Wishes,
     pub rules: Vec<Rule>,
     pub default: Option<Destination>,
@@ -176,6 +178,7 @@ impl Ingress {
             created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
             class: text(&spec["ingressClassName"])
                 .or_else(|| annotations.get(CLASS_ANNOTATION).filter(|class| !class.is_empty()).cloned()),
+            has_class_field: text(&spec["ingressClassName"]).is_some(),
             wishes: Wishes::read(&annotations),
             rules: items(&spec["rules"]).map(rule).collect(),
             default: Destination::slim(&spec["defaultBackend"]),

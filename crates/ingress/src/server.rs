@@ -203,7 +203,9 @@ impl Planner {
         let (mut details, mut backoff, mut failures) = (None, Backoff::REMOTE, 0);
         loop {
             let known = classes.current(Items::clone).await;
-            let (ours, lost) = ingresses.current(|all| sort_out(all, &known)).await;
+            let unknown =
+                |all: &Items<Ingress>| Vec::from_iter(all.values().filter_map(|it| class::unknown(it, &known)));
+            let ((ours, lost), notices) = ingresses.current(|all| (sort_out(all, &known), unknown(all))).await;
             let (mut planned, mut is_complete) = ((Plan::default(), true), true);
             if ours.is_empty() {
                 details = None;
@@ -217,7 +219,8 @@ impl Planner {
                 backoff.reset();
             }
             if is_complete || failures >= FIRST_TRIES || self.publish.borrow().is_some() {
-                let (plan, is_recorded) = planned;
+                let (mut plan, is_recorded) = planned;
+                plan.notices.extend(notices);
                 let (has_class, class_correction) = (known.contains_key(class::NAME), class::correction(&known));
                 let work = Work::new(&plan.orders);
                 self.announce(State { work, has_class, class_correction, plan, is_recorded, ours, lost });

@@ -14,7 +14,7 @@ use serde_json::{Value, from_value, json};
 
 use crate::annotations::Wishes;
 use crate::backends::{backend, resolve};
-use crate::class::{correction, is_ours};
+use crate::class::{correction, is_ours, unknown};
 use crate::hosts::Owners;
 use crate::leader::Routers;
 use crate::limits;
@@ -93,6 +93,17 @@ fn secrets(all: &[(&str, &Value)]) -> Secrets {
     let mut secrets = Secrets::new();
     all.iter().for_each(|(key, object)| secrets.entry((*key).to_owned()).or_default().take(Some(object)));
     secrets
+}
+
+#[test]
+fn only_a_class_field_that_names_no_class_is_told_so() {
+    let classes =
+        [("other".to_owned(), Class { has_our_controller: false, is_default: false, built_in: false })].into();
+    let told = |annotations, spec| unknown(&ingress("a/web", 0, annotations, spec), &classes).map(|told| told.message);
+    let by_field = |class| told(json!({}), json!({"ingressClassName": class}));
+    assert!(by_field("nginx").is_some_and(|text| text.contains("named nginx") && text.ends_with(": coracle")));
+    assert!(["other", "coracle", "traefik", ""].into_iter().all(|class| by_field(class).is_none()));
+    assert_eq!(told(json!({"kubernetes.io/ingress.class": "nginx"}), json!({})), None);
 }
 
 #[test]
