@@ -21,6 +21,8 @@ pub struct Balanced {
     pub uid: String,
     pub version: String,
     pub pool: Option<String>,
+    /// It has `spec.loadBalancerIP`.
+    pub asks_for_address: bool,
     /// Its status. A port that was added to the Service since is not in here.
     pub listed: Listed,
 }
@@ -47,6 +49,7 @@ impl Balanced {
             uid: metadata.uid.clone().unwrap_or_default(),
             version: metadata.resource_version.clone().unwrap_or_default(),
             pool: metadata.labels.as_ref().and_then(|labels| labels.get(POOL_LABEL).cloned()),
+            asks_for_address: spec.load_balancer_ip.as_ref().is_some_and(|address| !address.is_empty()),
             listed: listed.collect(),
         })
     }

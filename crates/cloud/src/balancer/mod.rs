@@ -4,7 +4,7 @@ mod plan;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -27,6 +27,8 @@ use crate::report::{MOST_PORTS, Port};
 const PACE: Duration = Duration::from_millis(100);
 /// Longer than any node takes to confirm a port.
 const CONFIRMATION_TIME: Duration = Duration::from_secs(60);
+const ADDRESS_IGNORED: &str =
+    "spec.loadBalancerIP has no effect: the Service answers at the nodes' addresses; choose nodes by their labels";
 
 pub fn start_load_balancer(cluster: &Cluster) {
     let rules = json!([
@@ -85,8 +87,8 @@ async fn run(part: Part, gauges: Gauges) -> Result<(), Infallible> {
         let mut balancers = watch_load_balancers(&part.supervisor, &part.client);
         balancers.wait_for(|all| all.values().find(|spec| spec.balanced.is_some()).map(drop)).await;
         drop(balancers);
-        let (silent, tenures) = (BTreeMap::new(), Tenures::new());
-        let mut keeper = Keeper { troubles: part.troubles(), part: &part, gauges: &gauges, silent, tenures };
+        let (silent, tenures, told) = (BTreeMap::new(), Tenures::new(), BTreeSet::new());
+        let mut keeper = Keeper { troubles: part.troubles(), part: &part, gauges: &gauges, silent, tenures, told };
         keeper.keep_while_wanted().await;
     }
 }
@@ -98,6 +100,8 @@ struct Keeper<'a> {
     /// The Services for which no node has spoken, and when that becomes a trouble.
     silent: BTreeMap<String, Instant>,
     tenures: Tenures,
+    /// The uids of the Services that were told that their `loadBalancerIP` has no effect.
+    told: BTreeSet<String>,
 }
 
 impl Keeper<'_> {
@@ -138,10 +142,17 @@ impl Keeper<'_> {
     /// Says whether a write failed. One Service's failure stops no other.
     async fn carry_out(&mut self, outcomes: Vec<Outcome<'_>>) -> bool {
         let (mut troubles, mut has_failed, silent) = (Vec::new(), false, std::mem::take(&mut self.silent));
+        let told = std::mem::take(&mut self.told);
         self.gauges.all.set(outcomes.len() as i64);
         self.gauges.pending.set(outcomes.iter().filter(|outcome| outcome.listed.is_empty()).count() as i64);
         for Outcome { key, spec, balanced, listed, mut complaints, is_unconfirmed } in outcomes {
             let subject = subject(key, balanced);
+            if balanced.asks_for_address {
+                if !told.contains(&balanced.uid) {
+                    self.part.event(subject.clone(), "LoadBalancerIPIgnored", ADDRESS_IGNORED);
+                }
+                self.told.insert(balanced.uid.clone());
+            }
             if is_unconfirmed {
                 let due = silent.get(key).copied().unwrap_or_else(|| Instant::now() + CONFIRMATION_TIME);
                 self.silent.insert(key.to_owned(), due);
