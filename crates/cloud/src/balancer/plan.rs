@@ -226,8 +226,12 @@ impl<'a, 'h> Ledger<'a, 'h> {
 fn conflict(((port, holder), nodes): ((Port, String), BTreeSet<&str>)) -> (&'static str, String) {
     let named = nodes.iter().take(NAMED_NODES).copied().collect::<Vec<_>>().join(", ");
     let rest = if nodes.len() > NAMED_NODES { " and others" } else { "" };
-    (
-        "PortInUse",
-        format!("port {port} is held by {holder} on {named}{rest}; free it, or give the Service another port"),
-    )
+    // Coracle's other ports are reserved, and so named by their use.
+    let (holder, fix) = match (port, holder.as_str()) {
+        (Port(Protocol::Tcp, 80 | 443), "the process coracle") => {
+            ("the built-in ingress", "use an Ingress, start the servers with --disable traefik")
+        }
+        (_, holder) => (holder, "free it"),
+    };
+    ("PortInUse", format!("port {port} is held by {holder} on {named}{rest}; {fix}, or give the Service another port"))
 }

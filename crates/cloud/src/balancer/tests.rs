@@ -162,6 +162,16 @@ fn a_node_cannot_give_away_a_port_at_an_address_that_another_has_too() {
 }
 
 #[test]
+fn the_built_in_ingress_is_named_with_the_flag_that_frees_its_ports() {
+    let mut scene = Scene::new();
+    scene.ask("a", &[WEB]);
+    scene.host("n1").report.held.insert(WEB, "the process coracle".into());
+    assert_eq!(scene.at("a"), "192.0.2.2");
+    scene.assert_complaint("port 80/TCP is held by the built-in ingress on n1;");
+    scene.assert_complaint("--disable traefik");
+}
+
+#[test]
 fn a_node_cannot_unlist_another_by_naming_its_internal_address() {
     let mut scene = Scene::new();
     scene.ask("a", &[WEB]);
