@@ -15,6 +15,18 @@ use crate::flags::{self, DefaultValue, Flag, Variable};
 use crate::value::{parse_number, quote};
 use crate::{Packaged, Problems, Program, Role};
 
+/// The part that does what `given` says, or else one that is spelled much like it.
+fn part_meant_by(given: &str) -> Option<&'static str> {
+    match given.to_ascii_lowercase().as_str() {
+        "ingress" => Some("traefik"),
+        "loadbalancer" | "load-balancer" => Some("servicelb"),
+        "metrics" => Some("metrics-server"),
+        "local-path" => Some("local-storage"),
+        "dns" => Some("coredns"),
+        _ => flags::nearest(given, Packaged::NAMES.iter().copied()),
+    }
+}
+
 /// Environment variables.
 #[derive(Clone, Default)]
 pub struct Env(BTreeMap<OsString, OsString>);
@@ -151,7 +163,7 @@ impl Resolved {
         // Any other name is a manifest's, as in k3s.
         for item in self.get("disable").iter().flat_map(|setting| &setting.items) {
             if item.text.parse::<Packaged>().is_err()
-                && let Some(name) = flags::nearest(&item.text, Packaged::NAMES.iter().copied())
+                && let Some(name) = part_meant_by(&item.text)
             {
                 let given = quote(&item.text);
                 let hint = format!("no part is named {given}, so it counts as a manifest's name; did you mean {name}?");

@@ -137,6 +137,10 @@ fn what_is_skipped_or_doubtful_gets_a_warning() {
     assert_mentions(warnings(Role::Server, "NODE_NAME: a"), "did you mean node-name?");
     assert_mentions(warnings(Role::Agent, "tls-san: a"), "for servers only");
     assert_mentions(warnings(Role::Server, "disable: treafik"), "did you mean traefik?");
+    let by_use = warnings(Role::Server, "disable: [ingress, loadbalancer, metrics, local-path, dns]");
+    for part in ["traefik", "servicelb", "metrics-server", "local-storage", "coredns"] {
+        assert_mentions(by_use.clone(), &format!("did you mean {part}?"));
+    }
     assert_mentions(warnings(Role::Server, "node-name: [a, b]"), "only the last");
     assert_mentions(warnings(Role::Server, "token: “a”"), "curly quotes");
     assert!(!warnings(Role::Server, "token=hunter2: x").contains("hunter2"));
