@@ -38,6 +38,14 @@ impl From<String> for Refusal {
 }
 
 impl Refusal {
+    /// For an object that was applied, with the fix if YAML has made a number or a boolean of some text.
+    pub(crate) fn explained(self, is_secret: bool) -> String {
+        let mut found = self.message.split("expected string, got &value.valueUnstructured{Value:").skip(1);
+        let is_unquoted = found.any(|value| !value.starts_with("map[") && !value.starts_with('['));
+        let hint = if is_unquoted { "; a number or a boolean stands where text must, so put it in quotes" } else { "" };
+        (if is_secret { self.without_values() } else { self.message }) + hint
+    }
+
     /// The API and its webhooks quote the values that they refuse.
     pub(crate) fn without_values(self) -> String {
         let is_missing_namespace = self.code == 404 && self.message.starts_with("namespaces \"");

@@ -253,5 +253,5 @@ async fn send(api: &Api, index: usize, object: &Object, path: String, addon: &st
         Err(error) => Err(error.to_string().into()),
     };
     let is_secret = object.kind.name.contains("Secret");
-    (index, answer.map_err(|refusal| if is_secret { refusal.without_values() } else { refusal.message }))
+    (index, answer.map_err(|refusal| refusal.explained(is_secret)))
 }

@@ -204,3 +204,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_number_in_place_of_text_is_told_to_be_quoted() {
+    let explained = |value: &str, is_secret| {
+        let message = format!(".data.a: expected string, got &value.valueUnstructured{{Value:{value}}}");
+        Refusal { code: 500, message, fields: Vec::new() }.explained(is_secret)
+    };
+    assert!(explained("1234", false).contains("1234") && explained("true", false).ends_with("in quotes"));
+    assert!(!explained("1234", true).contains("1234") && explained("1234", true).ends_with("in quotes"));
+    assert!(!explained("map[string]interface {}{}", false).contains("quotes"));
+}
