@@ -147,7 +147,7 @@ fn a_bad_or_half_written_file_is_reported_and_prunes_nothing() {
         format!("{{apiVersion: v1, kind: Secret, metadata: {{name: s, namespace: {ns}}}, immutable: hunter2}}");
     put(&server, "bad/refused.yaml", secret);
     let script = format!("exec >{DIRECTORY}/bad/slow.yaml; printf %s \"$0\"; until [ -e $1 ]; do sleep 0.2; done");
-    let (first_half, signal) = (maps(ns, "whole"), "/tmp/manifests-slow");
+    let (first_half, signal) = (maps(ns, "whole"), "/run/manifests-slow");
     let mut writer = server.spawn(&["sh", "-c", &script, &first_half, signal]);
     eventually("the first half", PATIENCE, || server.try_sh(&format!("grep whole {DIRECTORY}/bad/slow.yaml")));
     // It changes last, so when its object goes, the others' would have.

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use http::header::UPGRADE;
 use http::{Method, Request, Response, StatusCode, Version, request};
@@ -19,6 +19,10 @@ use crate::proxy::{Failure, Upgrade};
 use crate::status::{status, try_again};
 use crate::strangers::Seat;
 use crate::{Aggregated, Body, Caller, Credentials, OwnApi, body, headers};
+
+/// A kubelet that started without an API reports its node as soon as it has registered again, and as not Ready if
+/// its CSI set-up, which waited for the API too, is not done. That takes running pods out of their Services for 10 s.
+const KUBELET_HEAD_START: Duration = Duration::from_millis(1500);
 
 pub struct Session {
     door: Arc<Door>,
@@ -149,6 +153,10 @@ impl Session {
         if head.method == Method::CONNECT {
             return status(StatusCode::METHOD_NOT_ALLOWED, "this is a Kubernetes API server, not a forward proxy");
         }
+        let is_held_registration = head.method == Method::POST
+            && head.uri.path() == "/api/v1/nodes"
+            && verified.is_some_and(|known| known.identity.user.starts_with("system:node:"))
+            && !*shared.config.ready.borrow();
         if shared.config.upstream.is_some() && !shared.becomes_ready(verified.is_some()).await {
             return try_again("kube-apiserver is not ready; `coracle status` on the server says what it waits for");
         }
@@ -173,6 +181,9 @@ impl Session {
 
         match outcome {
             Ok(response) => {
+                if is_held_registration && response.status() == StatusCode::CONFLICT {
+                    tokio::time::sleep(KUBELET_HEAD_START).await;
+                }
                 if has_token && follows_authentication(response.status()) {
                     self.seat.prove();
                 }
