@@ -13,7 +13,7 @@ use crate::harness::{PATIENCE, eventually};
 use crate::topology::{BACKEND_PORT, BACKENDS, HOST, OUTSIDE, POD, Topology, address, gateway};
 
 /// `a` is a backend, and so may be sent to itself.
-const CLIENTS: [&str; 4] = [POD, HOST, OUTSIDE, "a"];
+pub const CLIENTS: [&str; 4] = [POD, HOST, OUTSIDE, "a"];
 /// Fewer than a backend's listen queue holds.
 const CALLERS: usize = 96;
 /// The kernel alone connects or refuses, but a refusal by ICMP counts only at the second SYN, a second later.
