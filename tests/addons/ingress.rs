@@ -2,6 +2,7 @@
 
 mod conformance;
 mod kit;
+mod protocols;
 
 use std::net::{Ipv4Addr, TcpListener};
 
@@ -268,6 +269,7 @@ pub fn before_off(cluster: &Sandbox) {
     await_addresses(cluster, "outer", <[_]>::is_empty);
     drop(squatter);
     door.awaits("outer.test/", "inner");
+    the_nodes_loopback_is_refused(cluster, &door);
     await_addresses(cluster, "outer", |listed| listed == [door.address]);
 
     let rival =
@@ -280,6 +282,20 @@ pub fn before_off(cluster: &Sandbox) {
     await_no_router(cluster);
     apply(cluster, &objects);
     await_addresses(cluster, "outer", |listed| listed == [door.address]);
+}
+
+fn the_nodes_loopback_is_refused(cluster: &Sandbox, door: &Door) {
+    serve(&door.net, 8903, "node");
+    let external = json!({"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}});
+    let mut inward = site("inward", "inward.test", "inward");
+    inward["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]["port"]["number"] = 8903.into();
+    apply(cluster, &[object("v1", "Service", "inward", external), inward]);
+    eventually("a refusal", PATIENCE, || {
+        let outcome = door.outcome("inward.test/")?;
+        assert_ne!(outcome, "node");
+        if ["502", "503"].contains(&&*outcome) { Ok(()) } else { Err(outcome) }
+    });
+    cluster.kubectl(&["delete", "ingress", "-n", SPACE, "inward"]);
 }
 
 pub fn after_off(cluster: &Sandbox) {
