@@ -38,6 +38,11 @@ pub fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
+/// Removes what a [`write_atomic`] of this file has left by being killed.
+pub fn remove_unfinished(path: &Path) -> io::Result<()> {
+    remove(&staging_path(path))
+}
+
 /// Creates the directory with mode 0700, or narrows an existing one to it. Missing parents get 0755.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     let create = || {

@@ -3,11 +3,14 @@
 pub mod fs;
 pub mod lock;
 pub mod machine;
+pub mod memory;
+pub mod mountinfo;
 pub mod net;
 pub mod notify;
 pub mod ports;
 pub mod process;
 pub mod proxy;
+pub mod signals;
 pub mod socket;
 pub mod users;
 
@@ -26,4 +29,13 @@ pub fn allow_many_open_files() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let hard = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
+}
+
+/// Gives freed heap back to the kernel. glibc would otherwise keep it for the process.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes a number, and may be called at any time.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }

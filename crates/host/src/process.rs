@@ -79,6 +79,12 @@ impl Running {
     }
 }
 
+/// Clock ticks from boot to its start. Also of a zombie, which [`Running`] does not see.
+pub fn start_time(pid: u32) -> Option<u64> {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

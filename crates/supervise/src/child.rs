@@ -22,6 +22,7 @@ const RESTART: Backoff = Backoff::new(Duration::from_millis(200), Duration::from
 /// A child that ran this long was healthy, so its next restart is quick again.
 const STEADY: Duration = Duration::from_secs(30);
 const STOP_GRACE: Duration = Duration::from_secs(15);
+const HASTY_GRACE: Duration = Duration::from_secs(2);
 const LONGEST_LINE: u64 = 64 << 10;
 const LINES_KEPT: usize = 8;
 
@@ -64,6 +65,7 @@ pub(crate) struct Keeper {
     pub(crate) log: PathBuf,
     pub(crate) records: PathBuf,
     pub(crate) echo: bool,
+    pub(crate) haste: CancellationToken,
 }
 
 impl Keeper {
@@ -123,8 +125,11 @@ impl Keeper {
         if let Some(pid) = child.id().and_then(|pid| Pid::from_raw(pid.cast_signed())) {
             let _ = rustix::process::kill_process(pid, Signal::TERM);
         }
-        if timeout(STOP_GRACE, child.wait()).await.is_err() {
-            tracing::warn!("{} did not stop within {} s; killing it", process.name, STOP_GRACE.as_secs());
+        let grace = if self.haste.is_cancelled() { HASTY_GRACE } else { STOP_GRACE };
+        if timeout(grace, child.wait()).await.is_err() {
+            if grace == STOP_GRACE {
+                tracing::warn!("{} did not stop within {} s; killing it", process.name, grace.as_secs());
+            }
             child.kill().await?;
         }
         Ok(None)

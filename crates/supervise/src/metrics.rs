@@ -45,7 +45,9 @@ impl Collector for OwnProcess {
             status.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse::<i64>().ok())
         };
         let open = std::fs::read_dir("/proc/self/fd").ok().map(|entries| entries.count() as i64);
+        let tasks = tokio::runtime::Handle::try_current().ok().map(|it| it.metrics().num_alive_tasks() as i64);
         for (name, help, value) in [
+            ("process_tasks", "Asynchronous tasks.", tasks),
             ("process_resident_memory_bytes", "Memory in use, children aside.", number("VmRSS:").map(|kib| kib << 10)),
             ("process_threads", "Threads.", number("Threads:")),
             ("process_open_fds", "Open files and connections.", open),

@@ -33,6 +33,7 @@ struct Shared {
     metrics: Mutex<Registry>,
     stages: [Stage; 3],
     outdated: CancellationToken,
+    haste: CancellationToken,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +53,7 @@ impl Supervisor {
             metrics: Mutex::new(metrics),
             stages: Default::default(),
             outdated: CancellationToken::new(),
+            haste: CancellationToken::new(),
         }))
     }
 
@@ -84,8 +86,8 @@ impl Supervisor {
         let log = process.log.clone().unwrap_or_else(|| self.0.logs.join(format!("{}.log", process.name)));
         let (pid, pid_seen) = watch::channel(None);
         let child = Child { wanted: watch::Sender::new(process), pid: pid_seen, stop: stage.stop.child_token() };
-        let (board, records) = (self.0.board.clone(), self.0.records.clone());
-        let keeper = Keeper { child: child.clone(), pid, needs, board, log, records, echo: self.0.echo };
+        let (board, records, haste) = (self.0.board.clone(), self.0.records.clone(), self.0.haste.clone());
+        let keeper = Keeper { child: child.clone(), pid, needs, board, log, records, echo: self.0.echo, haste };
         stage.members.spawn(keeper.run());
         child
     }
@@ -167,6 +169,12 @@ impl Supervisor {
     /// Asks for the whole node to stop cleanly and start again, since what it was started from has changed.
     pub fn start_over(&self) {
         self.0.outdated.cancel();
+    }
+
+    /// As [`start_over`](Self::start_over), for a node that is cut off: its children would wait in vain to say goodbye.
+    pub fn start_over_in_haste(&self) {
+        self.0.haste.cancel();
+        self.start_over();
     }
 
     /// Returns once [`start_over`](Self::start_over) was called.
