@@ -14,7 +14,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::{Error, Program, Progress, blocking, checksum, error::At, pins::Pin};
+use crate::{Error, Minor, Program, Progress, blocking, checksum, error::At, pins::Pin};
 
 const RECEIPT: &str = "receipt.json";
 const FORMAT: u32 = 1;
@@ -42,15 +42,26 @@ struct Record {
 pub(crate) struct Cache {
     root: PathBuf,
     arch: &'static str,
+    minor: Minor,
 }
 
 impl Cache {
     pub fn new(root: PathBuf, arch: &'static str) -> Self {
-        Self { root, arch }
+        Self { root, arch, minor: Minor::NEWEST }
+    }
+
+    /// The same cache, with this minor's entries for the Kubernetes programs.
+    pub fn of_minor(self, minor: Minor) -> Self {
+        Self { minor, ..self }
+    }
+
+    /// The directory of its entries.
+    pub fn home(&self) -> PathBuf {
+        self.root.join(self.arch)
     }
 
     pub fn entry(&self, program: Program) -> PathBuf {
-        let version = Pin::of(program).map_or("distribution", |pin| &pin.project.version);
+        let version = Pin::in_minor(program, self.minor).map_or("distribution", |pin| &pin.project.version);
         self.root.join(self.arch).join(format!("{program}-{version}"))
     }
 
@@ -73,7 +84,7 @@ impl Cache {
 }
 
 /// A file is hashed only if its time has changed.
-fn is_whole(entry: &Path, program: Program) -> io::Result<bool> {
+pub(crate) fn is_whole(entry: &Path, program: Program) -> io::Result<bool> {
     let mut receipt: Receipt = serde_json::from_slice(&fs::read(entry.join(RECEIPT))?)?;
     let is_listed = |name: &&str| receipt.files.iter().any(|record| record.path == Path::new("bin").join(name));
     if receipt.format != FORMAT || !program.files().iter().all(is_listed) {

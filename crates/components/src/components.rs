@@ -7,14 +7,20 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Error, Program, error::At};
+use crate::{Error, Minor, Program, error::At};
 
 #[derive(Clone, Debug)]
 pub struct Components {
     pub(crate) paths: BTreeMap<Program, PathBuf>,
+    pub(crate) minor: Minor,
 }
 
 impl Components {
+    /// Of the Kubernetes programs.
+    pub fn minor(&self) -> Minor {
+        self.minor
+    }
+
     /// The program's absolute path.
     ///
     /// One that was not requested gives a path that does not exist, and that says why.

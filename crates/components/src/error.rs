@@ -23,6 +23,19 @@ pub enum Error {
     #[error("cannot {action} {}: {cause}; check its permissions and the free space there", path.display())]
     File { action: &'static str, path: PathBuf, cause: io::Error },
 
+    #[error(
+        "this release of Coracle has no programs for Kubernetes {0}; choose a minor from {oldest} to {newest}",
+        oldest = crate::Minor::OLDEST, newest = crate::Minor::NEWEST
+    )]
+    Minor(crate::Minor),
+
+    #[error(
+        "--components-dir {} holds Kubernetes {held}, and {wanted} is needed; put the programs of {wanted} in {}, or \
+         if you mean to run {held}, give --kubernetes-version {held}",
+        dir.display(), dir.join(wanted.folder()).display()
+    )]
+    OtherMinor { dir: PathBuf, wanted: crate::Minor, held: crate::Minor },
+
     #[error("no upstream programs are pinned for {0} processors; build them and use --components-dir")]
     Architecture(&'static str),
 
@@ -52,6 +65,9 @@ pub enum Error {
          nftables package{}", if *prefer_bundled { " and leave out --prefer-bundled-bin" } else { "" }
     )]
     Nft { minimum: String, cause: String, prefer_bundled: bool },
+
+    #[error("{0}")]
+    Bundle(String),
 
     #[error("neither source gave the upstream programs:\n  {first}\n  {second}")]
     BothSources { first: Box<Error>, second: Box<Error> },

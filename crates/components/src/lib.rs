@@ -1,12 +1,15 @@
 //! Finds, fetches, verifies and caches the upstream programs.
 
+pub mod bundle;
 mod cache;
 mod checksum;
+mod choice;
 mod components;
 mod directory;
 mod download;
 mod error;
 mod machine;
+mod minor;
 mod nft;
 mod packages;
 mod pins;
@@ -15,11 +18,15 @@ mod program;
 mod releases;
 mod request;
 mod resolve;
+pub mod skew;
 #[cfg(test)]
 mod tests;
 
+pub use choice::{Choice, Offer, Record, UNRECORDED};
 pub use components::Components;
+pub use directory::minors_in;
 pub use error::Error;
+pub use minor::{Minor, NotAVersion};
 pub use pins::{KUBERNETES_VERSION, pinned_versions};
 pub use program::Program;
 pub use request::{Progress, Quiet, Request, Source, UnknownSource};

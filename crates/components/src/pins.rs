@@ -5,10 +5,11 @@ use std::{collections::BTreeMap, sync::LazyLock};
 use serde::Deserialize;
 
 use crate::{
-    Program,
+    Minor, Program,
     probe::{at_least, in_series},
 };
 
+/// That of the newest minor.
 pub const KUBERNETES_VERSION: &str = "1.34.3";
 
 pub(crate) static PINS: LazyLock<Pins> =
@@ -68,6 +69,7 @@ impl Package {
 pub(crate) enum Repository {
     CondaForge,
     Debian(String),
+    Nowhere,
 }
 
 /// One program's row of the pin file.
@@ -80,8 +82,15 @@ pub(crate) struct Pin {
 
 impl Pin {
     /// `None` for nft, which has only a minimum.
+    #[cfg(test)]
     pub fn of(program: Program) -> Option<Self> {
-        PINS.projects.iter().find_map(|project| {
+        Self::in_minor(program, Minor::NEWEST)
+    }
+
+    /// `None` also for a Kubernetes program of a minor that is not supported.
+    pub fn in_minor(program: Program, minor: Minor) -> Option<Self> {
+        let fits = |project: &&Project| !program.is_kubernetes() || project.version.parse().ok() == Some(minor);
+        PINS.projects.iter().filter(fits).find_map(|project| {
             let package_name = project.package.programs.get(program.name())?;
             Some(Self { program, project, package_name })
         })

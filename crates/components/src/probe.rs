@@ -6,8 +6,8 @@ use tokio::process::Command;
 
 /// Time enough for a package client on a slow line.
 pub(crate) const CLIENT_LIMIT: Duration = Duration::from_secs(30 * 60);
-/// Time enough to print a version on a busy machine.
-pub(crate) const VERSION_LIMIT: Duration = Duration::from_secs(60);
+/// Time enough to print a version on a small, busy machine.
+pub(crate) const VERSION_LIMIT: Duration = Duration::from_secs(300);
 const ERROR_LINES: usize = 6;
 
 /// The command's standard output, or why it failed.
@@ -49,6 +49,16 @@ pub(crate) fn in_series(version: &str, series: &str) -> bool {
 
 pub(crate) fn at_least(version: &str, minimum: &str) -> bool {
     numbers(version).zip(numbers(minimum)).is_some_and(|(version, minimum)| version >= minimum)
+}
+
+/// False if this program does not use the machine's C library, and so cannot tell.
+pub(crate) fn has_glibc(minimum: &str) -> bool {
+    #[cfg(all(target_env = "gnu", not(target_feature = "crt-static")))]
+    // SAFETY: it returns a constant string that ends in a zero.
+    let present = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) }.to_str().ok();
+    #[cfg(not(all(target_env = "gnu", not(target_feature = "crt-static"))))]
+    let present = None;
+    present.is_some_and(|present| at_least(present, minimum))
 }
 
 fn numbers(version: &str) -> Option<Vec<u32>> {

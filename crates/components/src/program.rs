@@ -23,6 +23,8 @@ pub enum Program {
     Etcd,
     Etcdctl,
     Helm,
+    /// In none of the sets: no node needs it, and no package holds it.
+    Crictl,
 }
 
 use Program::*;
@@ -65,7 +67,13 @@ impl Program {
             Etcd => "etcd",
             Etcdctl => "etcdctl",
             Helm => "helm",
+            Crictl => "crictl",
         }
+    }
+
+    /// Whether there is one for each [`Minor`](crate::Minor).
+    pub const fn is_kubernetes(self) -> bool {
+        matches!(self, KubeApiserver | KubeControllerManager | KubeScheduler | Kubelet | KubeProxy | Kubectl)
     }
 
     /// The names of the executables that make up the program.

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf, str::FromStr};
 
-use crate::Program;
+use crate::{Minor, Program};
 
 /// Where a program that is not yet on this machine is fetched from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +45,8 @@ impl fmt::Display for Source {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub programs: Vec<Program>,
+    /// Of the Kubernetes programs among them. The default is the newest.
+    pub minor: Minor,
     /// Take the programs from here and fetch nothing.
     pub components_dir: Option<PathBuf>,
     pub source: Source,

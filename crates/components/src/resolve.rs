@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Components, Error, Program, Progress, Request, Source, blocking,
+    Components, Error, Program, Progress, Request, Source, blocking, bundle,
     cache::{Cache, Writer},
     directory,
     error::At,
@@ -18,10 +18,14 @@ use crate::{
 
 type Paths = BTreeMap<Program, PathBuf>;
 
-/// Finds every requested program: in `components_dir` if there is one, otherwise in the cache or the
-/// data directory, otherwise by fetching it.
+/// Finds every requested program: in the running file's bundle, otherwise in `components_dir` if there is one,
+/// otherwise in the cache or the data directory, otherwise by fetching it.
 pub async fn resolve(request: &Request, progress: &dyn Progress) -> Result<Components, Error> {
-    resolve_on(&Machine::from_env(), request, progress).await
+    let machine = Machine::from_env();
+    match bundle::running()? {
+        Some(bundle) => bundle::resolve(bundle, &machine, request, progress).await,
+        None => resolve_on(&machine, request, progress).await,
+    }
 }
 
 pub(crate) async fn resolve_on(
@@ -35,7 +39,10 @@ pub(crate) async fn resolve_on(
     let caches = caches(machine, request)?;
     if let Some(dir) = &request.components_dir {
         let dir = path::absolute(dir).at("find", dir)?;
-        return from_directory(dir, &wanted, &caches, machine, request.prefer_bundled).await;
+        return from_directory(dir, &wanted, &caches, machine, request).await;
+    }
+    if request.minor.version().is_none() && wanted.iter().any(|program| program.is_kubernetes()) {
+        return Err(Error::Minor(request.minor));
     }
 
     let mut paths = Paths::new();
@@ -51,13 +58,13 @@ pub(crate) async fn resolve_on(
         fetch(&missing, machine, request, &writer, progress).await?;
         paths.extend(missing.into_iter().map(|program| (program, writer.cache.path(program))));
     }
-    Ok(Components { paths })
+    Ok(Components { paths, minor: request.minor })
 }
 
 fn caches(machine: &Machine, request: &Request) -> Result<Vec<Cache>, Error> {
     let data_dir = request.data_dir.as_deref().map(|dir| path::absolute(dir).at("find", dir)).transpose()?;
     let bases = machine.cache.iter().chain(&data_dir);
-    Ok(bases.map(|base| Cache::new(Path::join(base, "components"), machine.arch)).collect())
+    Ok(bases.map(|base| Cache::new(Path::join(base, "components"), machine.arch).of_minor(request.minor)).collect())
 }
 
 fn lacking(wanted: &[Program], paths: &Paths) -> Vec<Program> {
@@ -76,12 +83,12 @@ async fn from_directory(
     wanted: &[Program],
     caches: &[Cache],
     machine: &Machine,
-    prefer_bundled: bool,
+    request: &Request,
 ) -> Result<Components, Error> {
-    let (mut paths, mut missing) = directory::search(&dir, wanted);
+    let (mut paths, mut missing) = directory::search(&dir, wanted, request.minor);
     if let Some(index) = missing.iter().position(|name| name == Program::Nft.name()) {
         let ours = cached(caches, vec![Program::Nft]).await.remove(&Program::Nft);
-        let nft = if prefer_bundled && ours.is_some() { ours } else { nft::of_host(machine).await.or(ours) };
+        let nft = if request.prefer_bundled && ours.is_some() { ours } else { nft::of_host(machine).await.or(ours) };
         match nft {
             Some(nft) => {
                 paths.insert(Program::Nft, nft);
@@ -90,7 +97,11 @@ async fn from_directory(
             None => missing[index].push_str(" (or install the nftables package)"),
         }
     }
-    if missing.is_empty() { Ok(Components { paths }) } else { Err(Error::Incomplete { dir, missing }) }
+    if missing.is_empty() {
+        Ok(Components { paths, minor: request.minor })
+    } else {
+        Err(Error::Incomplete { dir, missing })
+    }
 }
 
 async fn fetch(
@@ -119,14 +130,16 @@ async fn fetch(
 
     let from = async |way| {
         let not_installed = missing.iter().copied().filter(|&program| !writer.cache.entry(program).exists());
-        let pins: Vec<Pin> = not_installed.filter_map(Pin::of).collect();
+        let pins: Vec<Pin> = not_installed.filter_map(|program| Pin::in_minor(program, request.minor)).collect();
         match way {
             _ if pins.is_empty() => Ok(()),
             Way::Releases => releases::install(&pins, machine, writer, progress).await,
             Way::Packages => packages::install(&pins, machine, writer, progress).await,
         }
     };
-    let (first, second) = ways(request.source, machine.mirror.is_some(), packages::are_usable(machine));
+    let source =
+        if request.source == Source::Auto && missing == [Program::Crictl] { Source::Releases } else { request.source };
+    let (first, second) = ways(source, machine.mirror.is_some(), packages::are_usable(machine));
     match (from(first).await, second) {
         (Err(first @ Error::Mirror), _) | (Err(first), None) => Err(first),
         (Err(first), Some(way)) => {

@@ -71,7 +71,9 @@ impl Apt {
             fs::create_dir_all(dir.join(folder))
                 .map_err(|error| format!("cannot write in {}: {error}", dir.display()))?;
         }
-        write(&dir.join("apt.conf"), SETTINGS)?;
+        // A bundle may be for another processor than the machine's.
+        let arch = format!("#clear APT::Architectures;\nAPT::Architecture \"{}\";\n", machine.arch);
+        write(&dir.join("apt.conf"), &[SETTINGS, &arch].concat())?;
         write(&dir.join("status"), "")?;
         Ok(Self { apt_get, dpkg_deb, dir: dir.to_owned(), has_own_sources: false, update_fault: None })
     }

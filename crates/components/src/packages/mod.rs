@@ -23,7 +23,7 @@ use crate::{
 pub(crate) struct Unpacked {
     pub tree: PathBuf,
     /// The version of each Debian package in it.
-    versions: BTreeMap<String, String>,
+    pub versions: BTreeMap<String, String>,
 }
 
 /// Whether this machine has both clients, and apt can verify Debian's packages.
@@ -75,6 +75,7 @@ async fn install_from(
         let unpacked = match repository {
             Repository::CondaForge => from_conda(&pins, machine, dir, &writer.cache.entry(Program::Runc)).await,
             Repository::Debian(suite) => from_debian(&pins, machine, dir, suite).await,
+            Repository::Nowhere => Err(format!("no package holds {}", projects.join(", "))),
         };
         let unpacked = unpacked.map_err(Error::Packages)?;
         for &pin in &pins {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{World, assert_says, released, script};
-use crate::{Program, Request};
+use crate::{Minor, Program, Request, minors_in};
 
 fn in_dir(world: &World, dir: &str, programs: &[Program]) -> Request {
     Request { components_dir: Some(world.at(dir)), ..released(programs) }
@@ -64,4 +64,36 @@ async fn the_hosts_nft_is_used_only_if_new_enough_and_wanted() {
 
     let bundled = Request { prefer_bundled: true, ..request };
     assert_says(&world.resolve(&bundled).await.unwrap_err(), &["--prefer-bundled-bin"]);
+}
+
+#[tokio::test]
+async fn a_directory_holds_several_minors_and_tells_which() {
+    let world = World::new().await;
+    script(&world.at("given/bin/kubelet"), "echo Kubernetes v1.34.1");
+    script(&world.at("given/bin/runc"), "");
+    script(&world.at("given/kubernetes-1.33/kubelet"), "");
+    assert_eq!(minors_in(&world.at("given"), Program::Kubelet).await, [Minor(33), Minor(34)].into());
+    for (minor, kubelet) in [(33, "given/kubernetes-1.33/kubelet"), (34, "given/bin/kubelet")] {
+        let request = Request { minor: Minor(minor), ..in_dir(&world, "given", &[Program::Kubelet, Program::Runc]) };
+        let found = world.resolve(&request).await.unwrap();
+        assert_eq!(
+            [Program::Kubelet, Program::Runc].map(|p| found.path(p)),
+            [kubelet, "given/bin/runc"].map(|p| world.at(p))
+        );
+    }
+
+    // One minor's programs never fill a gap in another's.
+    script(&world.at("given/bin/kubectl"), "");
+    let request = Request { minor: Minor(33), ..in_dir(&world, "given", &[Program::Kubectl]) };
+    assert_says(&world.resolve(&request).await.unwrap_err(), &["lacks: kubectl"]);
+}
+
+#[tokio::test]
+async fn a_minor_that_cannot_be_fetched_leaves_the_other_in_the_cache() {
+    let world = World::new().await;
+    let kept = world.kubectl().await.unwrap();
+    let of = |minor| Request { minor, ..released(&[Program::Kubectl]) };
+    assert_says(&world.resolve(&of(Minor::OLDEST)).await.unwrap_err(), &[Minor::OLDEST.version().unwrap()]);
+    assert_says(&world.resolve(&of(Minor(20))).await.unwrap_err(), &["no programs for Kubernetes 1.20"]);
+    assert!(kept.exists());
 }

@@ -11,7 +11,8 @@ use crate::{Program, Quiet, Request, Source, directory::is_executable};
 
 #[tokio::test]
 async fn every_release_is_installed_for_both_processors_with_one_download_each() {
-    let programs: Vec<_> = Program::ALL.iter().copied().filter(|&program| program != Program::Nft).collect();
+    let pinned = Program::ALL.iter().copied().filter(|&program| program != Program::Nft);
+    let programs: Vec<_> = pinned.chain([Program::Crictl]).collect();
     for arch in ["amd64", "arm64"] {
         let world = World::with_arch(arch).await;
         let components = world.resolve(&released(&programs)).await.unwrap();
@@ -22,7 +23,7 @@ async fn every_release_is_installed_for_both_processors_with_one_download_each()
                 assert!(is_executable(&file) && fs::read(&file).unwrap() == contents(name, arch), "{name}");
             }
         }
-        assert_eq!(world.server.offsets().len(), 11);
+        assert_eq!(world.server.offsets().len(), 12);
         assert!(world.partial_downloads().is_empty());
         let size = contents("runc", arch).len();
         assert_says(

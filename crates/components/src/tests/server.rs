@@ -66,7 +66,7 @@ impl Server {
     pub async fn start(arch: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = Self { url: format!("http://{}", listener.local_addr().unwrap()), state: Arc::default() };
-        let pins: Vec<Pin> = Program::ALL.iter().copied().filter_map(Pin::of).collect();
+        let pins: Vec<Pin> = Program::ALL.iter().copied().chain([Program::Crictl]).filter_map(Pin::of).collect();
         for pin in &pins {
             let together = pins.iter().filter(|other| other.url(arch) == pin.url(arch));
             let members: Vec<_> = together
@@ -95,7 +95,7 @@ impl Server {
         let (url, sum, other) = (pin.url(arch), hex::encode(digest(&SHA256, &body)), "0".repeat(64));
         let name = url.rsplit('/').next().unwrap();
         let list = match pin.project.name.as_str() {
-            "kubernetes" => sum,
+            "kubernetes" | "crictl" => sum,
             "runc" => {
                 format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{other}  runc.armel\n{sum}  {name}\n")
             }
