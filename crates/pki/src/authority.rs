@@ -19,6 +19,12 @@ pub struct Authority {
     key: Key,
 }
 
+pub(crate) fn random_serial() -> rcgen::SerialNumber {
+    let mut serial = crate::random_bytes::<16>();
+    serial[0] = serial[0] & 0x7f | 0x40;
+    rcgen::SerialNumber::from_slice(&serial)
+}
+
 impl Authority {
     /// Self-signed, named `PREFIX-ca@UNIXTIME`.
     pub fn create(prefix: &str, key: Key, now: OffsetDateTime) -> Result<Self, Error> {
@@ -73,12 +79,10 @@ impl Authority {
     ) -> Result<String, Error> {
         let mut params = subject.params()?;
         (params.not_before, params.not_after) = (self.certificate().not_before, lifetime.end(now));
-        let mut serial = crate::random_bytes::<16>();
-        serial[0] = serial[0] & 0x7f | 0x40;
-        params.serial_number = Some(rcgen::SerialNumber::from_slice(&serial));
+        params.serial_number = Some(random_serial());
         params.use_authority_key_identifier_extension = true;
         let issuer = Issuer::from_ca_cert_der(&self.certificate().der, &self.key.pair)?;
         let leaf = params.signed_by(&rcgen::SubjectPublicKeyInfo::from_der(&key.0)?, &issuer)?;
-        Ok(crate::encode_pem("CERTIFICATE", leaf.der()) + &self.chain.pem())
+        Ok(crate::encode_pem("CERTIFICATE", leaf.der()) + &self.chain.pem_to_present())
     }
 }

@@ -50,6 +50,24 @@ impl Certificate {
             if own.issuer().as_raw() == issuer.subject().as_raw() && own.verify_signature(Some(issuer.public_key())).is_ok())
     }
 
+    /// In k3s's words.
+    pub fn usages(&self) -> Vec<&'static str> {
+        let Ok((_, parsed)) = x509_parser::parse_x509_certificate(&self.der) else { return Vec::new() };
+        let extended = parsed.extended_key_usage().ok().flatten().map(|usage| usage.value);
+        let usages = [
+            ("CertSign", parsed.key_usage().ok().flatten().is_some_and(|usage| usage.value.key_cert_sign())),
+            ("ServerAuth", extended.is_some_and(|usage| usage.server_auth)),
+            ("ClientAuth", extended.is_some_and(|usage| usage.client_auth)),
+        ];
+        usages.into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
+    }
+
+    pub fn issuer_name(&self) -> String {
+        let parsed = x509_parser::parse_x509_certificate(&self.der).ok();
+        let name = parsed.as_ref().and_then(|(_, parsed)| parsed.issuer().iter_common_name().last()?.as_str().ok());
+        name.unwrap_or_default().to_owned()
+    }
+
     pub fn pem(&self) -> String {
         encode_pem("CERTIFICATE", &self.der)
     }
@@ -100,6 +118,26 @@ impl Chain {
 
     pub fn pem(&self) -> String {
         self.0.iter().map(Certificate::pem).collect()
+    }
+
+    /// Without a root that is also there cross-signed: OpenSSL would stop at it, and never reach the one it trusts.
+    pub(crate) fn pem_to_present(&self) -> String {
+        let has_twin = |own: &Certificate| {
+            self.0.iter().any(|other| other.key == own.key && other.der != own.der && !other.is_signed_by(other))
+        };
+        self.0.iter().filter(|own| !(has_twin(own) && own.is_signed_by(own))).map(Certificate::pem).collect()
+    }
+
+    /// The first certificate and its issuers, as far as they are here.
+    pub(crate) fn path(&self) -> Vec<&Certificate> {
+        let mut path = vec![self.first()];
+        while let Some(last) = path.last().copied().filter(|last| !last.is_signed_by(last)) {
+            let is_next =
+                |issuer: &&Certificate| last.is_signed_by(issuer) && path.iter().all(|it| it.der != issuer.der);
+            let Some(issuer) = self.0.iter().find(is_next) else { break };
+            path.push(issuer);
+        }
+        path
     }
 
     /// The self-signed certificate that the first one chains to.

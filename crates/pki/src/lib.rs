@@ -10,7 +10,10 @@ pub mod kubeconfig;
 mod leaf;
 pub mod node_password;
 mod passwd;
+mod rekey;
+pub mod revocation;
 pub mod server;
+mod succession;
 pub mod tls;
 mod token;
 

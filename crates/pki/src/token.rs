@@ -44,7 +44,10 @@ impl CaHash {
         if self.0 == sha256_hex(bundle) {
             return Some(chain.pem());
         }
-        let mut trusted = vec![chain.root().filter(|_| *self == Self::of(bundle))?];
+        // A token from before a rotation names a predecessor, which was then alone in its file or its root.
+        let is_named =
+            |it: &&crate::Certificate| [sha256_hex(&it.der), sha256_hex(it.pem().as_bytes())].contains(&self.0);
+        let mut trusted = vec![chain.certificates().iter().find(is_named)?];
         while let Some(next) = chain.certificates().iter().find(|candidate| {
             trusted.iter().all(|known| known.der != candidate.der)
                 && trusted.iter().any(|known| candidate.is_signed_by(known))
@@ -52,7 +55,8 @@ impl CaHash {
         }) {
             trusted.push(next);
         }
-        Some(trusted.iter().rev().map(|certificate| certificate.pem()).collect())
+        let reaches_signer = trusted.iter().any(|certificate| certificate.der == chain.first().der);
+        reaches_signer.then(|| trusted.iter().rev().map(|certificate| certificate.pem()).collect())
     }
 }
 
@@ -210,6 +214,7 @@ mod tests {
         let hash = CaHash::of(&bundle);
         assert_eq!(hash.to_string(), sha256_hex(&root.certificate().der));
         assert_eq!(hash.vouched(&bundle).unwrap().as_bytes(), root.bundle());
+        assert_eq!(hash.vouched(&[stranger.bundle(), root.bundle()].concat()), None);
     }
 
     proptest! {

@@ -1,13 +1,19 @@
 //! Bootstrap data: the authorities, keys and passwords that all servers of a cluster share.
 
+mod authorities;
+mod changes;
+mod journal;
+mod rollout;
 mod sealed;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+pub use authorities::Terms;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use coracle_host::fs;
+pub use rollout::Rollout;
 pub use sealed::{KEY_PREFIX, storage_key};
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
@@ -19,6 +25,8 @@ use crate::{Authority, Error, Key, Passwd, clock, encryption};
 const SERVICE_KEY: &str = "ServiceKey";
 const PASSWD: &str = "PasswdFile";
 const IPSEC: &str = "IPSECKey";
+const NOTE_SECRET: &str = "CoracleNoteSecret";
+const FORMER_HASHES: &str = "CoracleFormerCAHashes";
 const ENCRYPTION: &str = "EncryptionConfig";
 const ENCRYPTION_STATE: &str = "EncryptionHash";
 
@@ -48,6 +56,8 @@ fn paths(files: &Files) -> Vec<(String, PathBuf)> {
     });
     let others = [
         (SERVICE_KEY, files.service_keys()),
+        (NOTE_SECRET, files.note_secret()),
+        (FORMER_HASHES, files.former_ca_hashes()),
         (PASSWD, files.passwd()),
         (IPSEC, files.ipsec_key()),
         (ENCRYPTION, files.encryption_config()),
@@ -69,11 +79,12 @@ impl Bootstrap {
                 entries.insert(name, Entry { modified: path.metadata()?.modified()?.into(), content });
             }
         }
-        Ok(Self(entries))
+        Self(entries).with_journal(files)
     }
 
     /// Writes the files that differ, each with its entry's time, so that only a later edit counts as newer.
     pub fn write(&self, files: &Files) -> Result<(), Error> {
+        self.open_journal(files)?;
         // Keys come first: a certificate without its key would be a dead end after a crash.
         for (name, path) in paths(files).into_iter().rev() {
             let Some(entry) = self.0.get(&name) else { continue };
@@ -81,7 +92,7 @@ impl Bootstrap {
                 std::fs::File::open(&path)?.set_modified(entry.modified.into())?;
             }
         }
-        Ok(())
+        Self::close_journal(files)
     }
 
     /// Takes over the cluster's copy. A file that someone changed since then is an error, not overwritten.
@@ -92,6 +103,7 @@ impl Bootstrap {
         };
         // The password file follows the flags, so it is never a conflict.
         let newer = paths(files).into_iter().filter(|(name, _)| name != PASSWD && is_newer(name));
+        let newer = newer.filter(|(name, _)| !self.is_unedited_encryption(name));
         let newer: Vec<String> = newer.map(|(_, path)| path.display().to_string()).collect();
         if !newer.is_empty() {
             return Err(Error::malformed(format!(

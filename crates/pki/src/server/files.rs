@@ -27,6 +27,10 @@ impl Ca {
         }
     }
 
+    pub fn stem(self) -> &'static str {
+        self.names()[0]
+    }
+
     pub(crate) fn prefix(self) -> &'static str {
         self.names()[1]
     }
@@ -141,6 +145,11 @@ impl Files {
         self.cred().join(format!("{}.kubeconfig", leaf.kubeconfig_name().unwrap_or(leaf.stem())))
     }
 
+    /// For the same identity by way of the gateway.
+    pub fn gateway_kubeconfig(&self, leaf: Leaf) -> PathBuf {
+        self.kubeconfig(leaf).with_extension("gateway.kubeconfig")
+    }
+
     /// Every key that verifies service-account tokens; the first also signs.
     pub fn service_keys(&self) -> PathBuf {
         self.tls().join("service.key")
@@ -148,6 +157,21 @@ impl Files {
 
     pub fn current_service_key(&self) -> PathBuf {
         self.tls().join("service.current.key")
+    }
+
+    /// Seals the note of a token rotation, once the key that did so at first has been replaced.
+    pub fn note_secret(&self) -> PathBuf {
+        self.cred().join("rotation.key")
+    }
+
+    /// The hashes that tokens held under earlier server CAs, one a line.
+    pub fn former_ca_hashes(&self) -> PathBuf {
+        self.cred().join("former-ca-hashes")
+    }
+
+    /// This server's copy of the list of revoked certificates. It is not among the files that a restore replaces.
+    pub fn revoked(&self) -> PathBuf {
+        self.server.join("revoked.json")
     }
 
     pub fn passwd(&self) -> PathBuf {
@@ -168,6 +192,11 @@ impl Files {
 
     pub fn token(&self) -> PathBuf {
         self.server.join("token")
+    }
+
+    /// A directory of those that were rotated away, which earlier snapshots need.
+    pub fn former_tokens(&self) -> PathBuf {
+        self.server.join("former-tokens")
     }
 
     pub fn node_token(&self) -> PathBuf {

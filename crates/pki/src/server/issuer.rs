@@ -96,12 +96,13 @@ impl Issuer {
         self.authority(ca).sign(subject, key, self.lifetime, clock::now())
     }
 
-    /// Issues every leaf that has a reason to be. Keys stay, so a reader never meets half a pair.
+    /// Issues every leaf that has a reason to be. Keys stay unless a new one was ordered.
     pub fn renew(&self, names: &Names, now: OffsetDateTime) -> Result<Renewal, Error> {
         let mut renewal = Renewal { issued: Vec::new(), next: self.lifetime.end(now) };
         for leaf in Leaf::ALL {
             let ((ca, subject), pair) = (names.subject(leaf), self.files.leaf(leaf));
-            let (authority, key) = (self.authority(ca), Key::load_or_create(&pair.key)?.public());
+            let (authority, private) = (self.authority(ca), pair.wanted_key()?);
+            let key = private.public();
             let present = Chain::load(&pair.certificate).ok();
             let issuers = std::slice::from_ref(authority.certificate());
             let reason = present.as_ref().map_or(Some(Reason::Missing), |chain| {
@@ -112,7 +113,7 @@ impl Issuer {
                 (reason, old) => {
                     tracing::debug!("Issuing {}: {}", leaf.stem(), reason.unwrap_or(Reason::Missing));
                     let pem = authority.sign(&subject, &key, self.lifetime, now)?;
-                    fs::write_atomic(&pair.certificate, &pem, 0o600)?;
+                    pair.replace(&pem, &private)?;
                     renewal.issued.push((leaf, old.map(|chain| chain.first().not_after)));
                     Chain::parse(pem.as_bytes())?
                 }
@@ -128,6 +129,14 @@ impl Issuer {
         let mut clients = Leaf::ALL.into_iter().filter(|leaf| leaf.kubeconfig_name().is_some());
         clients.try_for_each(|leaf| {
             kubeconfig::write_referring(&self.files.kubeconfig(leaf), server, &ca, &self.files.leaf(leaf))
+        })
+    }
+
+    /// Those of the controller manager and the scheduler that lead to the gateway at `server`.
+    pub fn write_gateway_kubeconfigs(&self, server: &str) -> Result<(), Error> {
+        let ca = self.files.authority(Ca::Server).certificate;
+        [Leaf::ControllerClient, Leaf::SchedulerClient].into_iter().try_for_each(|leaf| {
+            kubeconfig::write_referring(&self.files.gateway_kubeconfig(leaf), server, &ca, &self.files.leaf(leaf))
         })
     }
 
