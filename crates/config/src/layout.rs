@@ -1,4 +1,4 @@
-//! Where things live in the data directory. The layout is k3s's, plus `logs`, `run` and `components`.
+//! Where things live in the data directory. The layout is k3s's, plus `logs`, `run`, `components` and `rootless`.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -58,6 +58,7 @@ impl Layout {
         logs => "logs",
         run => "run",
         components => "components",
+        rootless => "rootless",
     }
 }
 

@@ -19,13 +19,13 @@ mod tests;
 mod value;
 
 pub use extra_args::{Args, ExtraArg, ExtraArgs};
-pub use file::read_text;
+pub use file::{decode_text, quote, read_text, yaml};
 pub use flags::{AgentFlags, Remembered, Role, ServerFlags, SnapshotFlags, command, reference};
 pub use layout::{Layout, Program};
 pub use problems::Problems;
-pub use resolve::{Env, Resolved, Setting, Source, Value};
+pub use resolve::{Env, Home, Resolved, Setting, Source, Value};
 pub use settings::*;
 pub use value::{
     DatastoreEndpoint, DnsName, Invalid, Label, NodeName, PortRange, Ranges, San, Secret, ServerUrl, Taint,
-    TaintEffect, parse_duration,
+    TaintEffect, parse_bool, parse_duration,
 };

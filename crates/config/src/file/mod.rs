@@ -1,6 +1,6 @@
 //! Finds and reads the settings files.
 
-mod yaml;
+pub mod yaml;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -18,7 +18,12 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(io::Error::other("it is over the limit of 1 MiB; check that it is the right file"));
     }
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    decode_text(&bytes)
+}
+
+/// As [`read_text`], for a file that has its own limit.
+pub fn decode_text(bytes: &[u8]) -> io::Result<String> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     match text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER)) {
         Some(at) => {
             let line = text[..at].matches('\n').count() + 1;
@@ -53,4 +58,14 @@ pub(crate) fn drop_ins(directory: &Path) -> io::Result<Vec<PathBuf>> {
     }
     paths.sort();
     Ok(paths)
+}
+
+/// As a value in a settings file, which reads back as this very text.
+pub fn quote(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\\' => format!("\\{c}"),
+        _ if c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric() => c.to_string(),
+        _ => format!("\\U{:08x}", u32::from(c)),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
 }

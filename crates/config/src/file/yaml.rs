@@ -14,14 +14,14 @@ const MOST_KEYS: usize = 1_000;
 const MOST_VALUES: usize = 10_000;
 const MOST_BYTES: usize = 2 << 20;
 
-pub(crate) struct Node {
+pub struct Node {
     pub line: usize,
     pub content: Content,
     size: Size,
 }
 
-pub(crate) enum Content {
-    /// Trimmed. Null is empty.
+pub enum Content {
+    /// Null is empty.
     Text(String),
     List(Vec<Rc<Node>>),
     /// Keys and values by turns.
@@ -35,14 +35,14 @@ struct Size {
     depth: usize,
 }
 
-pub(crate) struct Entry {
+pub struct Entry {
     pub key: String,
     pub line: usize,
     pub value: Rc<Node>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Fault {
+pub struct Fault {
     pub line: usize,
     pub message: String,
 }
@@ -51,8 +51,12 @@ fn fault<T>(line: usize, message: impl Into<String>) -> Result<T, Fault> {
     Err(Fault { line, message: message.into() })
 }
 
+fn too_deep() -> String {
+    format!("values nest over {DEEPEST} deep; a setting is a value or a flat list")
+}
+
 /// The top-level entries of every document, in order.
-pub(crate) fn parse(text: &str) -> Result<Vec<Entry>, Fault> {
+pub fn parse(text: &str) -> Result<Vec<Entry>, Fault> {
     let mut builder = Builder::default();
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| explain(&error, text))?;
@@ -68,11 +72,12 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Entry>, Fault> {
     }
 }
 
-fn entries_of(node: &Node) -> Result<Vec<Entry>, Fault> {
+/// A map's entries, with those of its merge keys. A blank has none.
+pub fn entries_of(node: &Node) -> Result<Vec<Entry>, Fault> {
     const SHAPE: &str = "expected `flag-name: value`, with a space after the colon and no leading dashes";
     let children = match &node.content {
         Content::Map(children) => children,
-        Content::Text(text) if text.is_empty() => return Ok(Vec::new()),
+        Content::Text(text) if text.trim().is_empty() => return Ok(Vec::new()),
         _ => return fault(node.line, SHAPE),
     };
     let (mut entries, mut inherited) = (Vec::new(), Vec::new());
@@ -80,7 +85,9 @@ fn entries_of(node: &Node) -> Result<Vec<Entry>, Fault> {
         match (&key.content, &value.content) {
             (Content::Text(name), Content::List(maps)) if name == "<<" => inherited.extend(maps),
             (Content::Text(name), _) if name == "<<" => inherited.push(value),
-            (Content::Text(name), _) => entries.push(Entry { key: name.clone(), line: key.line, value: value.clone() }),
+            (Content::Text(name), _) => {
+                entries.push(Entry { key: name.trim().to_owned(), line: key.line, value: value.clone() })
+            }
             _ => return fault(key.line, SHAPE),
         }
     }
@@ -93,12 +100,27 @@ fn entries_of(node: &Node) -> Result<Vec<Entry>, Fault> {
     Ok(entries)
 }
 
+/// The line and the cause, if a text that another parser has refused has one of the usual typing mistakes.
+pub fn typing_mistake(text: &str) -> Option<(usize, &'static str)> {
+    (1..)
+        .zip(text.lines())
+        .filter(|(_, source)| is_content(source))
+        .find_map(|(line, it)| Some((line, usual_cause(it)?)))
+}
+
+fn is_content(source: &str) -> bool {
+    !source.trim().is_empty() && !source.trim_start().starts_with('#')
+}
+
 /// Puts the usual causes in words; the parser's own message names only the symptom.
 fn explain(error: &ScanError, text: &str) -> Fault {
     let line = error.marker().line();
+    // The parser looks ahead through brackets, and so meets its own limit before ours.
+    if error.info().contains("recursion limit") {
+        return Fault { line, message: too_deep() };
+    }
     // The parser often stumbles one line after the cause, so look at that line too.
     let so_far: Vec<_> = (1..).zip(text.lines()).take(line).collect();
-    let is_content = |source: &str| !source.trim().is_empty() && !source.trim_start().starts_with('#');
     let mut suspects = so_far.into_iter().rev().filter(|(_, source)| is_content(source)).take(2);
     let known = suspects.find_map(|(line, source)| Some(Fault { line, message: usual_cause(source)?.to_owned() }));
     known.unwrap_or_else(|| Fault {
@@ -118,6 +140,8 @@ fn usual_cause(source: &str) -> Option<&'static str> {
         Some("this line is indented with a tab, which YAML forbids; use spaces")
     } else if source.contains('\u{a0}') {
         Some("this line has a no-break space, as text copied from a web page often does; use plain spaces")
+    } else if source.trim_start().starts_with("*:") {
+        Some("this line starts with '*', which YAML reads as an alias; put it in quotes")
     } else if source.starts_with("```") {
         Some("this line is a Markdown code fence; remove it, and the one that closes it")
     } else if source.split_once(':').is_some_and(lacks_space) {
@@ -158,7 +182,7 @@ impl Builder {
                 if null && anchor_id != 0 {
                     return fault(line, "a value starts with '&', which YAML reads as an anchor; put it in quotes");
                 }
-                let text = if null { "" } else { value.trim() };
+                let text = if null { "" } else { &value };
                 let size = Size { values: 1, bytes: text.len(), depth: 0 };
                 self.count(size, line)?;
                 self.place(Rc::new(Node { line, content: Content::Text(text.to_owned()), size }), anchor_id);
@@ -185,7 +209,7 @@ impl Builder {
         self.total.values += size.values;
         self.total.bytes += size.bytes;
         if self.open.len() + size.depth > DEEPEST {
-            return fault(line, format!("values nest over {DEEPEST} deep; a setting is a value or a flat list"));
+            return fault(line, too_deep());
         }
         if self.total.values > MOST_VALUES || self.total.bytes > MOST_BYTES {
             return fault(

@@ -38,7 +38,8 @@ fn help(flag: &Flag, program: Program) -> String {
         flag.kind.is_repeatable().then(|| "repeatable".to_owned()),
         flag.default_in_words(program).map(|default| format!("default: {default}")),
         flag.variable.map(|variable| format!("env: {}", variable.names().join(", "))),
-        matches!(flag.availability, Availability::NotYet(_)).then(|| "not available yet".to_owned()),
+        matches!(flag.availability, Availability::Refused(..)).then(|| "not supported".to_owned()),
+        matches!(flag.availability, Availability::Needless(_)).then(|| "not needed".to_owned()),
     ];
     notes.into_iter().flatten().fold(flag.help.to_owned(), |help, note| format!("{help} [{note}]"))
 }
@@ -50,6 +51,10 @@ macro_rules! derivable_flags {
         pub struct $name(ArgMatches);
 
         impl $name {
+            pub fn matches(&self) -> &ArgMatches {
+                &self.0
+            }
+
             /// Merges the flags with this process's environment and the settings files.
             pub fn resolve(&self) -> Resolved {
                 Resolved::load($role, &self.0, &Env::current(), Program::current())

@@ -97,6 +97,10 @@ pub(crate) enum Availability {
     Works,
     /// Any value but the default is refused.
     NotYet(&'static str),
+    /// Any value but the default is refused, for good: the reason, and then the alternative.
+    Refused(&'static str, &'static str),
+    /// What the flag is for holds without it, for this reason. It is accepted with a warning.
+    Needless(&'static str),
     /// k3s itself has dropped the flag.
     Gone(&'static str),
     /// Works, but for these values. One that ends in `://` stands for every URL with that scheme.
@@ -107,7 +111,8 @@ impl Availability {
     /// The end of a sentence about a flag that has `value`, if that is refused.
     pub fn refusal(self, value: &str) -> Option<String> {
         match self {
-            Self::Works => None,
+            Self::Works | Self::Needless(_) => None,
+            Self::Refused(why, instead) => Some(format!("is not supported, since {why}; {instead}")),
             Self::NotYet(instead) => Some(format!("is not available in this release; {instead}")),
             Self::Gone(instead) => Some(format!("no longer exists; {instead}")),
             Self::Except(values) => {
@@ -173,8 +178,12 @@ impl Flag {
         Self { secret: true, ..self }
     }
 
-    const fn not_yet(self, instead: &'static str) -> Self {
-        Self { availability: Availability::NotYet(instead), ..self }
+    const fn refused(self, why: &'static str, instead: &'static str) -> Self {
+        Self { availability: Availability::Refused(why, instead), ..self }
+    }
+
+    const fn needless(self, why: &'static str) -> Self {
+        Self { availability: Availability::Needless(why), ..self }
     }
 
     const fn gone(self, instead: &'static str) -> Self {

@@ -11,12 +11,37 @@ const INTRODUCTION: &str = "\
 
 Every flag is also a key of `config.yaml`; [configuration.md](configuration.md) says how the sources combine.
 `…` marks a flag that can be repeated, and `,…` one that also takes a comma-separated list. A switch takes `--flag`,
-`--flag=true` or `--flag=false`. A flag that is not available is accepted only with its default value.
+`--flag=true` or `--flag=false`.
+
+## k3s's flags
+
+Every flag of `k3s server` and `k3s agent` is on this page, with its short name, aliases and variable, and works unless
+this table says otherwise. One that is refused is still accepted with its default value. The flags of `token`,
+`certificate`, `secrets-encrypt` and `etcd-snapshot` are taken as well; `--help` lists them.
+
+| Flag | Outcome | Why, and what to do |
+|---|---|---|
 ";
 
 /// The reference page for every flag, in Markdown.
 pub fn reference() -> String {
-    [INTRODUCTION.to_owned()].into_iter().chain(GROUPS.iter().map(section)).collect()
+    let all = GROUPS.iter().flat_map(|group| group.flags);
+    let exceptions = all.map(|flag| exception(&format!("--{}", flag.name), flag.availability));
+    [INTRODUCTION.to_owned()].into_iter().chain(exceptions).chain(GROUPS.iter().map(section)).collect()
+}
+
+fn exception(written: &str, availability: Availability) -> String {
+    let (outcome, text) = match availability {
+        Availability::Works => return String::new(),
+        Availability::NotYet(instead) => ("refused", instead.to_owned()),
+        Availability::Refused(why, instead) => ("refused", format!("{why}; {instead}")),
+        Availability::Needless(why) => ("accepted, with a warning", format!("not needed: {why}")),
+        Availability::Gone(instead) => ("refused", format!("k3s has dropped it too; {instead}")),
+        Availability::Except(values) => {
+            return values.iter().map(|(value, outcome)| exception(&format!("{written} {value}"), *outcome)).collect();
+        }
+    };
+    format!("| `{written}` | {outcome} | {text} |\n")
 }
 
 fn section(group: &Group) -> String {
@@ -52,7 +77,9 @@ fn note(availability: Availability) -> String {
     match availability {
         Availability::Works => String::new(),
         Availability::NotYet(instead) => format!(" **Not available**: {instead}."),
-        Availability::Gone(instead) => format!(" **Removed**: {instead}."),
+        Availability::Refused(..) => " **Refused**.".to_owned(),
+        Availability::Needless(_) => " **Not needed**.".to_owned(),
+        Availability::Gone(_) => " **Removed**.".to_owned(),
         Availability::Except(values) => {
             format!(" **Refused**: {}.", code(&values.iter().map(|(value, _)| *value).collect::<Vec<_>>()))
         }

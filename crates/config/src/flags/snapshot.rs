@@ -64,6 +64,10 @@ impl Remembered {
             let text = absolute.map_or_else(|| item.text.clone(), |path| path.display().to_string());
             match &item.source {
                 Source::CommandLine if is_needed => remembered.flags.insert(flag.name.into(), text),
+                // The commands do not take --rootless, which chose this file.
+                Source::Default if flag.name == "config" && resolved.is_rootless() && is_there(&text) => {
+                    remembered.flags.insert(flag.name.into(), text)
+                }
                 Source::Environment(name) if is_needed => remembered.variables.insert(name.clone(), text),
                 _ => None,
             };
@@ -81,6 +85,10 @@ impl fmt::Debug for Remembered {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("<hidden>")
     }
+}
+
+fn is_there(config: &str) -> bool {
+    ["", ".d"].iter().any(|ending| std::path::Path::new(&format!("{config}{ending}")).exists())
 }
 
 fn load(given: &BTreeMap<String, String>, env: &Env) -> Result<Resolved, clap::Error> {

@@ -1,4 +1,4 @@
-//! Every flag, once. To turn a feature on, delete its `.not_yet(…)` and read the flag in `settings`.
+//! Every flag, once. One that is not refused here must be read in `settings`.
 
 use super::Availability::{Gone, NotYet};
 use super::{Flag, Group, Kind, Role, Variable};
@@ -17,6 +17,7 @@ pub(super) static GROUPS: &[Group] = &[
     Group { title: "Cluster network", roles: SERVER, flags: NETWORK },
     Group { title: "Cluster", roles: SERVER, flags: CLUSTER },
     Group { title: "Hub", roles: SERVER, flags: HUB },
+    Group { title: "Rootless", roles: SERVER, flags: ROOTLESS },
     Group { title: "Parts", roles: SERVER, flags: PARTS },
     Group { title: "Managed etcd and snapshots", roles: SERVER, flags: ETCD },
     Group { title: "Removed from k3s", roles: BOTH, flags: REMOVED },
@@ -46,8 +47,9 @@ const fn arguments(name: &'static str, help: &'static str) -> Flag {
     list(name, "KEY=VALUE", help)
 }
 
-const OWN_CONTAINERD: &str = "leave it out to use the managed containerd";
-const IMAGE_ARCHIVES: &str = "put image archives in agent/images in the data directory";
+const NO_VPN: &str = "Coracle does not manage a VPN";
+const OWN_VPN: &str = "run `tailscale up` yourself and give --flannel-iface tailscale0, or use --flannel-backend \
+                       wireguard-native";
 
 const GENERAL: &[Flag] = &[
     text("config", "FILE", "Settings file; FILE.d/*.yaml is read after it")
@@ -65,21 +67,30 @@ const GENERAL: &[Flag] = &[
     comma_text("server", "URL", "Servers to join; the first that answers is used").short('s').env("URL"),
     text("bind-address", "ADDRESS", "Address to listen on").default("0.0.0.0"),
     text("lb-server-port", "PORT", "Loopback port of the client-side balancer").env("LB_SERVER_PORT").default("6444"),
+    text(
+        "kubernetes-version",
+        "MINOR",
+        "Kubernetes minor to run, such as 1.34; without it a node keeps the one it has",
+    )
+    .variable(Variable::Ours("KUBERNETES_VERSION")),
     text("components-dir", "DIR", "Take the upstream programs from this directory")
         .variable(Variable::Ours("COMPONENTS_DIR")),
     text("components-source", "SOURCE", "Where to fetch the upstream programs: auto, releases or packages")
         .variable(Variable::Ours("COMPONENTS_SOURCE"))
         .default("auto"),
     switch("prefer-bundled-bin", "Prefer the bundled helper programs to the host's"),
-    switch("rootless", "Run without root").not_yet("run as root"),
-    switch("enable-pprof", "Serve profiles of this process").not_yet("leave it out and profile with perf"),
+    switch("rootless", "Run a server as an ordinary user, with its files under that user's home"),
+    switch("enable-pprof", "Serve profiles of this process").refused(
+        "Coracle is no Go program",
+        "profile it with perf, and kube-apiserver with --kube-apiserver-arg profiling=true",
+    ),
 ];
 
 const NODE: &[Flag] = &[
     text("node-name", "NAME", "Name of this node, if not the host name").env("NODE_NAME"),
     switch("with-node-id", "Add a random, lasting suffix to the node's name"),
-    list("node-label", "KEY=VALUE", "Label for this node, set when it first registers"),
-    list("node-taint", "KEY=VALUE:EFFECT", "Taint for this node, set when it first registers"),
+    list("node-label", "KEY=VALUE", "Label for this node; a change takes effect at a restart"),
+    list("node-taint", "KEY=VALUE:EFFECT", "Taint for this node; a change takes effect at a restart"),
     comma_list("node-ip", "ADDRESS", "Addresses of this node, if not those of the default route's interface")
         .short('i'),
     comma_list("node-external-ip", "ADDRESS", "Addresses of this node as seen from outside"),
@@ -89,13 +100,8 @@ const NODE: &[Flag] = &[
     text("flannel-iface", "INTERFACE", "Interface for traffic between nodes, and the source of the node's address"),
     text("flannel-conf", "FILE", "Overlay configuration that overrides the built-in one"),
     text("flannel-cni-conf", "FILE", "CNI configuration that overrides the built-in one"),
-    text("vpn-auth", "SETTINGS", "Credentials of a VPN to join")
-        .env("VPN_AUTH")
-        .secret()
-        .not_yet("start the VPN yourself and give its address as --node-ip"),
-    text("vpn-auth-file", "FILE", "File that holds --vpn-auth")
-        .env("VPN_AUTH_FILE")
-        .not_yet("start the VPN yourself and give its address as --node-ip"),
+    text("vpn-auth", "SETTINGS", "Credentials of a VPN to join").env("VPN_AUTH").secret().refused(NO_VPN, OWN_VPN),
+    text("vpn-auth-file", "FILE", "File that holds --vpn-auth").env("VPN_AUTH_FILE").refused(NO_VPN, OWN_VPN),
     arguments("kubelet-arg", "Argument for the kubelet"),
     text(
         "service-proxy",
@@ -104,30 +110,29 @@ const NODE: &[Flag] = &[
     ),
     arguments("kube-proxy-arg", "Argument for kube-proxy, which then runs in place of the built-in proxy"),
     switch("protect-kernel-defaults", "Fail if kernel tunables differ from what the kubelet wants"),
-    switch("selinux", "Turn on SELinux in containerd")
-        .env("SELINUX")
-        .not_yet("leave it out to run containers without SELinux labels"),
+    switch("selinux", "Turn on SELinux in containerd").env("SELINUX"),
 ];
 
 const RUNTIME: &[Flag] = &[
-    switch("docker", "Run containers with Docker").not_yet(OWN_CONTAINERD),
-    text("container-runtime-endpoint", "SOCKET", "Use this CRI runtime").not_yet(OWN_CONTAINERD),
-    text("image-service-endpoint", "SOCKET", "Use this CRI image service").not_yet(OWN_CONTAINERD),
-    text("default-runtime", "NAME", "containerd's default runtime").not_yet("leave it out to use runc"),
-    text("snapshotter", "NAME", "containerd's snapshotter: overlayfs or native").default("overlayfs").except(&[
-        ("fuse-overlayfs", NotYet("use overlayfs or native")),
-        ("stargz", NotYet("use overlayfs or native")),
-    ]),
+    switch("docker", "Run containers with Docker, through the cri-dockerd on the PATH"),
+    text(
+        "container-runtime-endpoint",
+        "SOCKET",
+        "Use this CRI runtime in place of the managed containerd; with --docker, Docker's socket",
+    ),
+    text("image-service-endpoint", "SOCKET", "Use this CRI image service"),
+    text("default-runtime", "NAME", "containerd's runtime for pods that name no RuntimeClass, if not runc"),
+    text("snapshotter", "NAME", "containerd's snapshotter: overlayfs, fuse-overlayfs or native")
+        .default("overlayfs")
+        .except(&[(
+            "stargz",
+            NotYet("use overlayfs or native, or run containerd-stargz-grpc and name it in a drop-in"),
+        )]),
     text("pause-image", "IMAGE", "Image of each pod's sandbox, if not the built-in one"),
-    text("private-registry", "FILE", "Mirrors and credentials of registries")
-        .default_path(Program::registries_file)
-        .not_yet("use imagePullSecrets, or put image archives in agent/images in the data directory"),
-    switch("disable-default-registry-endpoint", "Never fall back from a mirror to its registry")
-        .not_yet(IMAGE_ARCHIVES),
+    text("private-registry", "FILE", "Mirrors and credentials of registries").default_path(Program::registries_file),
+    switch("disable-default-registry-endpoint", "Never fall back from a mirror to its registry"),
     switch("nonroot-devices", "Give a container's devices to the user that it runs as"),
-    list("airgap-extra-registry", "REGISTRY", "Also tag imported images with this registry")
-        .hidden()
-        .not_yet("tag the images before you save them"),
+    list("airgap-extra-registry", "REGISTRY", "Also tag imported images with this registry").hidden(),
     text("image-credential-provider-bin-dir", "DIR", "Directory of the kubelet's credential plugins")
         .default("/var/lib/rancher/credentialprovider/bin"),
     text("image-credential-provider-config", "FILE", "Configuration of the kubelet's credential plugins")
@@ -147,7 +152,7 @@ const LISTEN: &[Flag] = &[
     comma_list("tls-san", "NAME", "Further name or address for the serving certificate"),
     switch("tls-san-security", "Put only configured and known names in the serving certificate")
         .default("true")
-        .except(&[("false", NotYet("list the names that clients use with --tls-san"))]),
+        .refused("any caller could then add names to the certificate", "keep it true, and list them with --tls-san"),
     text("supervisor-port", "PORT", "Port of the routes that nodes join by")
         .env("SUPERVISOR_PORT")
         .derived("the listen port", listen_port)
@@ -186,7 +191,7 @@ const NETWORK: &[Flag] = &[
         .default("agent"),
     text("servicelb-namespace", "NAMESPACE", "Namespace of the load balancer's pods")
         .default("kube-system")
-        .not_yet("leave it out, since the load balancer runs no pods and serves every namespace"),
+        .needless("the load balancer runs no pods, and serves every namespace"),
 ];
 
 const CLUSTER: &[Flag] = &[
@@ -198,6 +203,9 @@ const CLUSTER: &[Flag] = &[
         .env("KUBECONFIG_MODE")
         .default("0600"),
     text("write-kubeconfig-group", "GROUP", "Group of the admin kubeconfig").env("KUBECONFIG_GROUP"),
+    text("write-kubeconfig-name", "NAME", "Name of the cluster, user and context in the admin kubeconfig")
+        .env("KUBECONFIG_NAME")
+        .default("default"),
     text("agent-token", "TOKEN", "Secret that joins agents but not servers").env("AGENT_TOKEN").secret(),
     text("agent-token-file", "FILE", "File that holds the agent token; wins over --agent-token")
         .env("AGENT_TOKEN_FILE"),
@@ -208,12 +216,9 @@ const CLUSTER: &[Flag] = &[
     )
     .variable(Variable::Days("CATTLE_NEW_SIGNED_CERT_EXPIRATION_DAYS"))
     .default("8760h"),
-    switch("cluster-init", "Start a new cluster on managed etcd").env("CLUSTER_INIT"),
-    switch("cluster-reset", "Forget every other member of managed etcd")
-        .env("CLUSTER_RESET")
-        .not_yet("bring enough of the members back for a quorum"),
-    text("cluster-reset-restore-path", "FILE", "Snapshot to restore with --cluster-reset")
-        .not_yet("use `coracle snapshot restore`"),
+    switch("cluster-init", "Start a cluster on managed etcd, or move this one there from SQLite").env("CLUSTER_INIT"),
+    switch("cluster-reset", "Make this server the only member of managed etcd, and exit").env("CLUSTER_RESET"),
+    text("cluster-reset-restore-path", "FILE", "Snapshot to restore with --cluster-reset: a path, or a name in S3"),
     switch("secrets-encryption", "Encrypt Secrets in the datastore"),
     text("secrets-encryption-provider", "NAME", "Cipher for Secrets: aescbc or secretbox").default("aescbc"),
     comma_text(
@@ -228,7 +233,7 @@ const CLUSTER: &[Flag] = &[
     text("datastore-keyfile", "FILE", "Key of that certificate").env("DATASTORE_KEYFILE"),
     switch("kine-tls", "Use TLS on the embedded datastore's socket")
         .hidden()
-        .not_yet("leave it out, since only root can open that socket"),
+        .needless("the datastore is on a unix socket that only the server's user can open"),
 ];
 
 const HUB: &[Flag] = &[
@@ -238,6 +243,16 @@ const HUB: &[Flag] = &[
         .variable(Variable::Ours("HUB_TOKEN"))
         .secret(),
     text("hub-token-file", "FILE", "File that holds the hub's token; wins over --hub-token"),
+];
+
+const ROOTLESS: &[Flag] = &[
+    text("rootless-cidr", "RANGE", "Addresses between a rootless node and its machine")
+        .env("ROOTLESS_CIDR")
+        .default("10.41.0.0/16"),
+    text("rootless-mtu", "BYTES", "MTU of a rootless node's link").env("ROOTLESS_MTU").default("65520"),
+    switch("rootless-disable-host-loopback", "Keep a rootless node and its pods from the machine's loopback")
+        .env("ROOTLESS_DISABLE_HOST_LOOPBACK")
+        .default("true"),
 ];
 
 const PARTS: &[Flag] = &[
@@ -264,11 +279,16 @@ const PARTS: &[Flag] = &[
     arguments("etcd-arg", "Argument for managed etcd"),
     text("default-local-storage-path", "DIR", "Where local volumes are kept")
         .derived("storage in the data directory", storage_path),
-    text("system-default-registry", "REGISTRY", "Registry of the system's images")
-        .env("SYSTEM_DEFAULT_REGISTRY")
-        .not_yet("leave it out, since the system pulls no image"),
-    text("helm-job-image", "IMAGE", "Image that installs charts").not_yet("helm runs without a pod, so leave it out"),
-    switch("embedded-registry", "Share images between nodes").not_yet(IMAGE_ARCHIVES),
+    text("system-default-registry", "REGISTRY", "Registry for every node's --pause-image and imported images")
+        .env("SYSTEM_DEFAULT_REGISTRY"),
+    text("helm-job-image", "IMAGE", "Image that installs charts")
+        .refused("helm runs on the server, without a pod", "leave it out, and give CAs and logins in the HelmChart"),
+    arguments("helm-controller-arg", "Argument for the Helm controller")
+        .refused("the built-in controller runs no jobs and takes no arguments", "leave it out"),
+    switch("embedded-registry", "Share images between nodes").refused(
+        "nodes serve no images",
+        "name a mirror in registries.yaml, or put archives in agent/images in each node's data directory",
+    ),
     switch("supervisor-metrics", "Add Coracle's own metrics to /metrics on the supervisor's port"),
 ];
 

@@ -7,7 +7,7 @@ use crate::file::{self, Content, Entry, Node};
 use crate::flags::{self, Flag, Kind, Role};
 
 impl Resolved {
-    pub(super) fn apply_files(&mut self) {
+    pub(super) fn apply_files(&mut self, skipped: Option<&str>) {
         let Some(config) = self.get("config") else { return };
         let Some(item) = config.items.last().cloned() else { return };
         let directory = PathBuf::from(format!("{}.d", item.text));
@@ -25,7 +25,7 @@ impl Resolved {
             }
             text => self.apply_file(main, text),
         }
-        for path in drop_ins {
+        for path in drop_ins.into_iter().filter(|path| skipped.is_none_or(|name| !path.ends_with(name))) {
             self.apply_file(&path, file::read_text(&path));
         }
     }
@@ -93,8 +93,8 @@ fn values_of<'a>(value: &'a Node, flag: &Flag) -> Result<Vec<(usize, &'a str)>, 
     let mut values = Vec::new();
     for node in nodes {
         match &node.content {
-            Content::Text(text) if text.is_empty() => {}
-            Content::Text(text) => values.push((node.line, text.as_str())),
+            Content::Text(text) if text.trim().is_empty() => {}
+            Content::Text(text) => values.push((node.line, text.trim())),
             _ => {
                 let wanted = if flag.kind.is_repeatable() { "a flat list of" } else { "one" };
                 let fix = format!(

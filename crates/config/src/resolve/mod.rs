@@ -1,6 +1,7 @@
 //! Merges the sources of settings. Weakest first: defaults, environment, files, command line.
 
 mod files;
+mod home;
 mod setting;
 
 use std::collections::BTreeMap;
@@ -8,10 +9,11 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use clap::ArgMatches;
+pub use home::Home;
 pub use setting::{Setting, Source, Value};
 pub(crate) use setting::{about, label};
 
-use crate::flags::{self, DefaultValue, Flag, Variable};
+use crate::flags::{self, Availability, DefaultValue, Flag, Variable};
 use crate::value::{parse_number, quote};
 use crate::{Packaged, Problems, Program, Role};
 
@@ -48,6 +50,7 @@ impl<K: Into<OsString>, V: Into<OsString>> FromIterator<(K, V)> for Env {
 pub struct Resolved {
     role: Role,
     program: Program,
+    home: Option<Home>,
     settings: Vec<Setting>,
     warnings: Vec<String>,
     problems: Problems,
@@ -57,21 +60,32 @@ impl Resolved {
     /// `matches` come from [`crate::command`]. What could not be read is kept in [`Self::problems`],
     /// so that it is reported together with the mistakes that later checks find.
     pub fn load(role: Role, matches: &ArgMatches, env: &Env, program: Program) -> Self {
+        Self::load_without(role, matches, env, program, None)
+    }
+
+    /// As if no drop-in had the name `skipped`.
+    pub fn load_without(role: Role, matches: &ArgMatches, env: &Env, program: Program, skipped: Option<&str>) -> Self {
         let settings = flags::flags(role).map(|flag| Setting { flag, items: Vec::new() }).collect();
-        let mut resolved = Self { role, program, settings, warnings: Vec::new(), problems: Problems::new() };
+        let home = Home::of(env);
+        let mut resolved = Self { role, program, home, settings, warnings: Vec::new(), problems: Problems::new() };
         let is_config = |flag: &Flag| flag.name == "config";
 
         // As in k3s, this one variable beats the command line.
         resolved.each(is_config, |setting| apply_command_line(setting, matches, role));
         resolved.each(|_| true, |setting| apply_variable(setting, env));
+        // Early as well, since it chooses the settings file.
+        resolved.each(|flag| flag.name == "rootless", |setting| apply_command_line(setting, matches, role));
         resolved.apply_defaults(is_config);
-        resolved.apply_files();
+        resolved.apply_files(skipped);
         resolved.each(|flag| !is_config(flag), |setting| apply_command_line(setting, matches, role));
         resolved.apply_defaults(|flag| !matches!(flag.default, DefaultValue::Derived(..)));
         // Twice, since the DNS address follows from a range that is itself derived.
         resolved.apply_defaults(|_| true);
         resolved.apply_defaults(|_| true);
         resolved.warn_of_what_has_no_effect();
+        if resolved.is_rootless() && resolved.home.is_none() {
+            resolved.problems.push("--rootless keeps its files under HOME, which is not set to a full path; set it");
+        }
         resolved
     }
 
@@ -81,6 +95,15 @@ impl Resolved {
 
     pub fn program(&self) -> Program {
         self.program
+    }
+
+    pub fn is_rootless(&self) -> bool {
+        self.text("rootless") == Some("true")
+    }
+
+    /// The default of a flag that has another one with `--rootless`, if that is on.
+    pub(crate) fn rootless_default(&self, name: &str) -> Option<String> {
+        self.home.as_ref().filter(|_| self.is_rootless())?.default_of(name, self.program)
     }
 
     /// In the order of the help.
@@ -129,7 +152,7 @@ impl Resolved {
         match flag.default {
             DefaultValue::None => None,
             DefaultValue::Text(text) => Some(text.to_owned()),
-            DefaultValue::PerProgram(path) => Some(path(self.program).to_owned()),
+            DefaultValue::PerProgram(path) => self.rootless_default(flag.name).or(Some(path(self.program).to_owned())),
             DefaultValue::Derived(_, derive) => derive(self),
         }
     }
@@ -160,6 +183,13 @@ impl Resolved {
         {
             warnings.push(format!("{} is not read; rename it to {path}", misnamed.display()));
         }
+        for setting in &self.settings {
+            if let (Availability::Needless(why), Some(item)) = (setting.flag.availability, setting.items.last())
+                && self.default_of(setting.flag).as_ref() != Some(&item.text)
+            {
+                warnings.push(format!("{} is not needed, since {why}", label(setting.name(), &item.source)));
+            }
+        }
         // Any other name is a manifest's, as in k3s.
         for item in self.get("disable").iter().flat_map(|setting| &setting.items) {
             if item.text.parse::<Packaged>().is_err()
@@ -170,12 +200,15 @@ impl Resolved {
                 warnings.push(about("disable", &item.source, hint));
             }
         }
-        if let Some(setting) = self.get("private-registry")
-            && let Some(path) = setting.text().filter(|path| *path == self.program.registries_file())
-            && let Some(refusal) = setting.flag.availability.refusal(path)
-            && Path::new(path).exists()
+        if let Some(path) = self.get("private-registry").and_then(Setting::text).map(Path::new)
+            && !path.exists()
+            && path.with_extension("yml").exists()
         {
-            warnings.push(format!("{path} is not read, since --private-registry {refusal}"));
+            warnings.push(format!(
+                "{} is not read; rename it to {}",
+                path.with_extension("yml").display(),
+                path.display()
+            ));
         }
         self.warnings.extend(warnings);
     }

@@ -56,6 +56,15 @@ impl Setting {
         self.items.iter().any(|item| item.source != Source::Default)
     }
 
+    /// The environment variables that can set it.
+    pub fn variables(&self) -> Vec<String> {
+        self.flag.variable.map(|variable| variable.names()).unwrap_or_default()
+    }
+
+    pub fn is_path(&self) -> bool {
+        matches!(self.flag.placeholder, "FILE" | "DIR")
+    }
+
     /// A secret reads `<hidden>`.
     pub fn value(&self) -> Value {
         if self.flag.secret && !self.items.is_empty() { Value::Text("<hidden>".into()) } else { self.exposed_value() }
@@ -66,6 +75,16 @@ impl Setting {
             Kind::Switch => Value::Switch(self.text() == Some("true")),
             Kind::Text | Kind::CommaText => Value::Text(self.text().unwrap_or_default().to_owned()),
             Kind::List | Kind::CommaList => Value::List(self.items.iter().map(|item| item.text.clone()).collect()),
+        }
+    }
+
+    /// As the flag would be given on a command line, once for each. Secrets are not hidden.
+    pub fn exposed_texts(&self) -> Vec<String> {
+        match self.exposed_value() {
+            Value::Switch(on) => vec![on.to_string()],
+            Value::Text(text) if text.is_empty() => Vec::new(),
+            Value::Text(text) => vec![text],
+            Value::List(items) => items,
         }
     }
 

@@ -21,6 +21,11 @@ impl AgentSettings {
         if !reader.is_set("server") {
             reader.problems.push("--server is missing; give a server's URL, such as https://192.0.2.10:6443");
         }
+        if reader.on("rootless") {
+            let why =
+                "since no other node could reach this one's pods; run `coracle server --rootless`, or an agent as root";
+            reader.problems.push(format!("{} is for a server, {why}", reader.label("rootless")));
+        }
         require_token(&mut reader, &settings.layout.agent().join("client-kubelet.crt"));
         (settings, reader.problems)
     }
@@ -32,6 +37,7 @@ impl AgentSettings {
             components: Components {
                 dir: reader.existing_dir("components-dir"),
                 source: reader.parsed("components-source").unwrap_or_default(),
+                kubernetes_minor: reader.one("kubernetes-version", kubernetes_minor),
                 prefer_bundled_bin: reader.on("prefer-bundled-bin"),
             },
             join: Join {
@@ -44,6 +50,7 @@ impl AgentSettings {
             },
             node: node(reader, host),
             runtime: runtime(reader),
+            rootless: None,
         }
     }
 }
@@ -59,6 +66,13 @@ pub(super) fn require_token(reader: &mut Reader, credential: &Path) {
 fn servers(reader: &mut Reader) -> Vec<ServerUrl> {
     let usable: Vec<ServerUrl> = reader.resolved.server_urls().flatten().collect();
     if usable.is_empty() { reader.all_split("server", str::parse) } else { usable }
+}
+
+fn kubernetes_minor(text: &str) -> Result<u16, Invalid> {
+    let number = text.strip_prefix('v').unwrap_or(text).strip_prefix("1.");
+    let number = number.filter(|number| number.bytes().all(|byte| byte.is_ascii_digit()));
+    let fix = "is not a minor of Kubernetes; write it like 1.34, since each release of Coracle chooses the patch";
+    number.and_then(|number| number.parse().ok()).ok_or_else(|| Invalid::new(text, fix))
 }
 
 fn layout(reader: &mut Reader) -> Layout {
@@ -100,6 +114,8 @@ fn node(reader: &mut Reader, host: &HostFacts) -> Node {
         reader.complain("node-ip", "a node has one address of each family; give one, or one IPv4 and one IPv6");
     }
     let kube_proxy_args = reader.extra_args("kube-proxy-arg");
+    // A rootless server's is an address of the machine, which its node does not have.
+    let bind_address = reader.one("bind-address", parse_address).filter(|_| !reader.on("rootless"));
     Node {
         name: node_name(reader, host).unwrap_or_else(|| NodeName("localhost".into())),
         with_node_id: reader.on("with-node-id"),
@@ -109,7 +125,7 @@ fn node(reader: &mut Reader, host: &HostFacts) -> Node {
         external_ips: last_of_each(reader.all("node-external-ip", reachable_address), Clone::clone),
         internal_dns: last_of_each(reader.all("node-internal-dns", str::parse), Clone::clone),
         external_dns: last_of_each(reader.all("node-external-dns", str::parse), Clone::clone),
-        bind_address: reader.one("bind-address", parse_address).filter(|address| !address.is_unspecified()),
+        bind_address: bind_address.filter(|address| !address.is_unspecified()),
         resolv_conf: reader.existing_file("resolv-conf"),
         protect_kernel_defaults: reader.on("protect-kernel-defaults"),
         kubelet_args: reader.extra_args("kubelet-arg"),
@@ -186,12 +202,40 @@ fn runtime(reader: &mut Reader) -> Runtime {
         }
         Ok(text.to_owned())
     };
+    let registry = |text: &str| match image(text.trim_end_matches('/')) {
+        Ok(name) if name.starts_with(|c: char| c.is_ascii_alphanumeric()) => Ok(name),
+        _ => Err(Invalid::new(text, "is not a registry's name; write it like registry.example.com:5000")),
+    };
+    let mut endpoint = reader.one("container-runtime-endpoint", unix_socket);
+    let docker = reader.on("docker").then(|| {
+        endpoint.replace("/run/k3s/cri-dockerd/cri-dockerd.sock".into()).unwrap_or_else(|| "/run/docker.sock".into())
+    });
     Runtime {
+        endpoint,
+        docker,
+        image_endpoint: reader.one("image-service-endpoint", unix_socket),
+        default_runtime: reader.text("default-runtime").filter(|name| !name.is_empty()).map(str::to_owned),
+        selinux: reader.on("selinux"),
         snapshotter: reader.parsed("snapshotter").filter(|_| reader.is_set("snapshotter")),
         pause_image: reader.one("pause-image", image),
+        private_registry: reader
+            .path("private-registry")
+            .filter(|path| reader.is_set("private-registry") || path.exists()),
+        disable_default_registry_endpoint: reader.on("disable-default-registry-endpoint"),
+        extra_registries: reader.all_split("airgap-extra-registry", registry),
         nonroot_devices: reader.on("nonroot-devices"),
         image_credential_provider: image_credential_provider(reader),
     }
+}
+
+fn unix_socket(text: &str) -> Result<std::path::PathBuf, Invalid> {
+    const LONGEST: usize = 107;
+    let path = text.strip_prefix("unix://").unwrap_or(text);
+    if !path.starts_with('/') || path.len() > LONGEST {
+        let fix = "is not a socket's absolute path of at most 107 bytes; write it like unix:///run/crio/crio.sock";
+        return Err(Invalid::new(text, fix));
+    }
+    Ok(path.into())
 }
 
 /// The default paths count only if they are there; paths that were asked for must be.

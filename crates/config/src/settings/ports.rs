@@ -15,16 +15,16 @@ impl AgentSettings {
     /// Those that are certain before the cluster's settings are known.
     pub fn ports(&self) -> Vec<OwnPort> {
         let balancer = (!self.join.disable_apiserver_lb, self.join.lb_server_port, "the balancer (--lb-server-port)");
-        [in_use([balancer]), node_ports(&self.node, false)].concat()
+        [in_use([balancer]), node_ports(&self.node, &self.runtime, false)].concat()
     }
 }
 
-pub(super) fn node_ports(node: &Node, proxy: bool) -> Vec<OwnPort> {
+pub(super) fn node_ports(node: &Node, runtime: &crate::Runtime, proxy: bool) -> Vec<OwnPort> {
     let (kubelet, kube_proxy) = (&node.kubelet_args, &node.kube_proxy_args);
     in_use([
         (true, moved(kubelet, "port", KUBELET_PORT), "the kubelet (--kubelet-arg port)"),
         (true, moved(kubelet, "healthz-port", 10248), "the kubelet's health check (--kubelet-arg healthz-port)"),
-        (true, 10010, "containerd's streams"),
+        (runtime.endpoint.is_none(), 10010, "containerd's streams"),
         (
             proxy && node.service_proxy == ServiceProxy::KubeProxy,
             moved(kube_proxy, "metrics-bind-address", 10249),

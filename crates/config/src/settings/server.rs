@@ -58,12 +58,12 @@ impl ServerSettings {
                 "the scheduler (--kube-scheduler-arg secure-port)",
             ),
         ];
-        let nodes = if disabled.agent { Vec::new() } else { node_ports(node, !disabled.kube_proxy) };
+        let nodes = if disabled.agent { Vec::new() } else { node_ports(node, &self.runtime, !disabled.kube_proxy) };
         [in_use(ports), nodes].concat()
     }
 
     fn read(reader: &mut Reader, host: &HostFacts) -> Self {
-        let AgentSettings { layout, logging, components, join, node, runtime } = AgentSettings::read(reader, host);
+        let AgentSettings { layout, logging, components, join, node, runtime, .. } = AgentSettings::read(reader, host);
         let control_plane = control_plane(reader);
         let (network, ranges_are_usable) =
             super::network::read(reader, host, &node, &control_plane.controller_manager_args);
@@ -78,7 +78,9 @@ impl ServerSettings {
             disabled: disabled(reader),
             local_storage_path: local_storage_path(reader),
             ingress_allow_external_name: reader.on("ingress-allow-external-name"),
+            system_default_registry: reader.one("system-default-registry", registry_name),
             hub: hub(reader),
+            rootless: super::rootless::read(reader, &listen, &network),
             agent_token: reader.token("agent-token", "agent-token-file"),
             certificate_lifetime: reader.one("certificate-lifetime", lifetime).unwrap_or(Duration::from_hours(8760)),
             layout,
@@ -100,6 +102,21 @@ fn lifetime(text: &str) -> Result<Duration, Invalid> {
         return Err(Invalid::new(text, "leaves no time to renew; give 1m or more"));
     }
     Ok(lifetime)
+}
+
+fn registry_name(text: &str) -> Result<String, Invalid> {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/:[]".contains(c));
+    if !is_plain || text.contains("//") || !text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '[') {
+        return Err(Invalid::new(text, "is not a registry's name; write it like registry.example.com:5000"));
+    }
+    Ok(text.trim_end_matches('/').to_owned())
+}
+
+fn kubeconfig_name(text: &str) -> Result<String, Invalid> {
+    if text.len() > 253 || !text.chars().all(|c| c.is_ascii_graphic() || c == ' ' || c.is_alphanumeric()) {
+        return Err(Invalid::new(text, "cannot name a context; use up to 253 letters, digits and punctuation marks"));
+    }
+    Ok(text.to_owned())
 }
 
 fn local_storage_path(reader: &mut Reader) -> Option<std::path::PathBuf> {
@@ -174,6 +191,11 @@ fn listen(reader: &mut Reader, node: &Node, network: &ClusterNetwork) -> Listen 
     let advertise_port = port_or("advertise-port", https_port);
     let apiserver_address = reader.one("apiserver-bind-address", parse_address).unwrap_or(network.loopback());
     let own_address = node.external_ips.iter().chain(&node.ips).find(|ip| in_primary_family(ip, network)).copied();
+    let mut tls_sans = reader.all("tls-san", str::parse);
+    if reader.on("rootless") {
+        let forwarded_from = reader.one("bind-address", parse_address).filter(|address| !address.is_unspecified());
+        tls_sans.extend(forwarded_from.and_then(|address| address.to_string().parse().ok()));
+    }
     Listen {
         bind_address: node.bind_address,
         https_port,
@@ -181,7 +203,7 @@ fn listen(reader: &mut Reader, node: &Node, network: &ClusterNetwork) -> Listen 
         apiserver: SocketAddr::new(apiserver_address, apiserver_port),
         advertise_address: reader.one("advertise-address", reachable_address).or(own_address),
         advertise_port,
-        tls_sans: last_of_each(reader.all("tls-san", str::parse), Clone::clone),
+        tls_sans: last_of_each(tls_sans, Clone::clone),
         supervisor_metrics: reader.on("supervisor-metrics"),
     }
 }
@@ -227,19 +249,23 @@ fn datastore(reader: &mut Reader, layout: &Layout) -> Datastore {
         cert_file: reader.existing_file("datastore-certfile"),
         key_file: reader.existing_file("datastore-keyfile"),
         cluster_init: reader.on("cluster-init"),
+        cluster_reset: reader.on("cluster-reset"),
+        restore_path: reader.text("cluster-reset-restore-path").map(str::to_owned),
         etcd_args: reader.extra_args("etcd-arg"),
         etcd_expose_metrics: reader.on("etcd-expose-metrics"),
     }
 }
 
 fn kubeconfig(reader: &mut Reader) -> KubeconfigOutput {
-    let usual = std::path::PathBuf::from(reader.resolved.program().kubeconfig());
+    let in_home = reader.resolved.rootless_default("write-kubeconfig");
+    let usual = std::path::PathBuf::from(in_home.as_deref().unwrap_or(reader.resolved.program().kubeconfig()));
     let path = reader.output_file("write-kubeconfig").unwrap_or_else(|| usual.clone());
     KubeconfigOutput {
         link: (path != usual).then_some(usual),
         path,
         mode: reader.one("write-kubeconfig-mode", parse_mode).unwrap_or(0o600),
         group: reader.text("write-kubeconfig-group").map(str::to_owned),
+        name: reader.one("write-kubeconfig-name", kubeconfig_name).unwrap_or_else(|| "default".to_owned()),
     }
 }
 
@@ -273,6 +299,11 @@ fn check_combinations(reader: &mut Reader, settings: &ServerSettings) {
             "needs --cluster-reset; add it",
         ),
         (resets && joins, "cluster-reset", "cannot be used with --server; leave that out for the reset"),
+        (
+            resets && !matches!(datastore.endpoint, DatastoreEndpoint::Sqlite(_)),
+            "cluster-reset",
+            "is for managed etcd; with --datastore-endpoint use `coracle snapshot restore`",
+        ),
         (disabled.etcd && !joins, "disable-etcd", "needs --server; name a server that runs etcd"),
         (disabled.etcd && has_endpoint, "disable-etcd", "cannot be used with --datastore-endpoint; leave one out"),
         (disabled.etcd && disabled.apiserver, "disable-etcd", "cannot be used with --disable-apiserver; run an agent"),

@@ -25,6 +25,13 @@ pub struct Snapshots {
     pub remembered: Remembered,
 }
 
+impl Snapshots {
+    /// As `--etcd-snapshot-name` would.
+    pub fn set_name(&mut self, text: &str) -> Result<(), Invalid> {
+        name(text).map(|name| self.name = name)
+    }
+}
+
 choices! {
     #[derive(Default)]
     pub enum BucketLookup {

@@ -44,10 +44,12 @@ pub struct ServerSettings {
     /// `--default-local-storage-path`, if it is given.
     pub local_storage_path: Option<PathBuf>,
     pub ingress_allow_external_name: bool,
+    pub system_default_registry: Option<String>,
     /// `--agent-token`, or the text of its file; trimmed.
     pub agent_token: Option<Secret>,
     pub certificate_lifetime: Duration,
     pub hub: Option<HubMembership>,
+    pub rootless: Option<super::Rootless>,
 }
 
 /// The hub that this cluster is a tunnelled member of.
@@ -83,6 +85,7 @@ impl ServerSettings {
             join: Join { servers: vec![self.local_supervisor().into()], token: Some(token), ..self.join.clone() },
             node: self.node.clone(),
             runtime: self.runtime.clone(),
+            rootless: self.rootless.clone(),
         })
     }
 }
@@ -95,6 +98,8 @@ pub struct AgentSettings {
     pub join: Join,
     pub node: Node,
     pub runtime: Runtime,
+    /// Only for a server's own node.
+    pub rootless: Option<super::Rootless>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -124,6 +129,8 @@ choices! {
 pub struct Components {
     pub dir: Option<PathBuf>,
     pub source: ComponentsSource,
+    /// The N of `--kubernetes-version 1.N`.
+    pub kubernetes_minor: Option<u16>,
     /// Our copies of helper programs come before the host's on the children's `PATH`.
     pub prefer_bundled_bin: bool,
 }
@@ -183,18 +190,47 @@ choices! {
         #[default]
         Overlayfs = "overlayfs",
         Native = "native",
+        FuseOverlayfs = "fuse-overlayfs",
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Runtime {
+    /// The socket of the user's own CRI runtime. `None` means the managed containerd.
+    pub endpoint: Option<PathBuf>,
+    /// Docker's socket. `endpoint` is then that of the cri-dockerd that the node runs.
+    pub docker: Option<PathBuf>,
+    /// `None` means the runtime's socket.
+    pub image_endpoint: Option<PathBuf>,
+    pub default_runtime: Option<String>,
+    pub selinux: bool,
     /// `None` when the user did not choose: overlayfs, where the file system allows it.
     pub snapshotter: Option<Snapshotter>,
     /// `None` means the built-in image.
     pub pause_image: Option<String>,
     pub nonroot_devices: bool,
+    /// `None` when the default file does not exist.
+    pub private_registry: Option<PathBuf>,
+    pub disable_default_registry_endpoint: bool,
+    /// Imported images also get their name at each of these.
+    pub extra_registries: Vec<String>,
     /// Present when both the directory and the file exist.
     pub image_credential_provider: Option<ImageCredentialProvider>,
+}
+
+impl Runtime {
+    /// Follows the servers' `--system-default-registry`. The built-in pause image is never pulled, so it keeps its name.
+    pub fn use_default_registry(&mut self, registry: &str) {
+        if registry.is_empty() {
+            return;
+        }
+        if !self.extra_registries.iter().any(|known| known == registry) {
+            self.extra_registries.push(registry.to_owned());
+        }
+        if let Some(image) = self.pause_image.as_mut().filter(|image| !image.starts_with(&format!("{registry}/"))) {
+            *image = format!("{registry}/{image}");
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -309,6 +345,9 @@ pub struct Datastore {
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
     pub cluster_init: bool,
+    pub cluster_reset: bool,
+    /// A path, a snapshot's name, or `s3://BUCKET/KEY`.
+    pub restore_path: Option<String>,
     pub etcd_args: ExtraArgs,
     pub etcd_expose_metrics: bool,
 }
@@ -322,6 +361,8 @@ pub struct KubeconfigOutput {
     pub mode: u32,
     /// A group's name or number.
     pub group: Option<String>,
+    /// Of the cluster, the user and the context.
+    pub name: String,
 }
 
 choices! {

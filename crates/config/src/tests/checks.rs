@@ -98,8 +98,10 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("--kube-cloud-controller-manager-arg secure-port=0", "secure-port"),
         ("--kube-cloud-controller-manager-arg leader-elect=maybe", "true or false"),
         ("--kube-cloud-controller-arg node-status-update-frequency=often", "often"),
-        ("--servicelb-namespace other", "runs no pods"),
-        ("--docker", "--docker is not available in this release; leave it out"),
+        ("--system-default-registry https://r.example", "is not a registry's name"),
+        ("--embedded-registry", "is not supported, since nodes serve no images; name a mirror"),
+        ("--tls-san-security=false", "list them with --tls-san"),
+        ("--snapshotter stargz", "run containerd-stargz-grpc"),
         ("--no-deploy traefik", "--no-deploy no longer exists; use --disable"),
         ("--flannel-backend ipsec", "its successor is wireguard-native"),
     ];
@@ -127,7 +129,8 @@ fn the_combinations_that_k3s_refuses_are_refused() {
 #[test]
 fn mistakes_from_every_source_are_reported_together() {
     let machine = Machine::new("debug: maybe\nnode-label: [a, b]\n");
-    let resolved = machine.load(Role::Server, "--rootless --cluster-dns 192.0.2.1", &[("K3S_KUBECONFIG_MODE", "rw")]);
+    let resolved =
+        machine.load(Role::Server, "--enable-pprof --cluster-dns 192.0.2.1", &[("K3S_KUBECONFIG_MODE", "rw")]);
     let problems = ServerSettings::from(&resolved, &host()).unwrap_err();
     assert_eq!(problems.len(), 6, "{problems}");
     assert_mentions(problems, "(environment K3S_KUBECONFIG_MODE)");

@@ -1,4 +1,6 @@
 mod checks;
+mod k3s;
+mod rootless;
 mod sources;
 mod table;
 mod values;

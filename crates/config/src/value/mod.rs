@@ -12,8 +12,8 @@ pub use labels::{Label, Taint, TaintEffect};
 pub use names::{DnsName, NodeName, San};
 pub(crate) use ranges::parse_range;
 pub use ranges::{PortRange, Ranges};
-pub use scalars::parse_duration;
 pub(crate) use scalars::*;
+pub use scalars::{parse_bool, parse_duration};
 pub use secret::Secret;
 
 /// A value that cannot be used, with the reason and the fix.

@@ -49,7 +49,7 @@ pub(crate) fn not_one_of(given: &str, names: &[&str]) -> Invalid {
 }
 
 /// Takes Go's spellings and YAML 1.1's, since k3s reads its file with one and its flags with the other.
-pub(crate) fn parse_bool(given: &str) -> Result<bool, Invalid> {
+pub fn parse_bool(given: &str) -> Result<bool, Invalid> {
     match given.to_ascii_lowercase().as_str() {
         "true" | "t" | "1" | "yes" | "y" | "on" => Ok(true),
         "false" | "f" | "0" | "no" | "n" | "off" => Ok(false),
