@@ -54,6 +54,13 @@ impl Directory {
         Ok(surplus.to_vec())
     }
 
+    /// `None` if there is no snapshot of this name. Nothing else is ever deleted.
+    pub fn delete(&self, file_name: &str) -> Result<Option<Entry>, Error> {
+        let found = self.list()?.into_iter().find(|entry| entry.file_name == file_name);
+        found.iter().try_for_each(|entry| coracle_host::fs::remove(&self.0.join(&entry.file_name)))?;
+        Ok(found)
+    }
+
     fn names(&self) -> io::Result<Vec<String>> {
         match fs::read_dir(&self.0) {
             Ok(found) => Ok(found.filter_map(|file| file.ok()?.file_name().into_string().ok()).collect()),

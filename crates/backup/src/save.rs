@@ -25,7 +25,7 @@ const PAGE_KEYS: usize = 500;
 /// What the compressor may not have written yet.
 const HELD_BACK: u64 = 256 << 10;
 /// A lease that has ended since the revision still holds keys in it. They go as soon as they are restored.
-const SHORTEST_TTL: i64 = 2;
+pub(crate) const SHORTEST_TTL: i64 = 2;
 
 /// What a snapshot says of itself.
 #[derive(Clone, Debug)]

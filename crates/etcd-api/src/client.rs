@@ -126,7 +126,9 @@ pub async fn changed(channel: Channel, key: &str, range_end: &str, revision: i64
     };
     let request = WatchRequest { request_union: Some(watch_request::RequestUnion::CreateRequest(create)) };
     let first_event = async {
-        let requests = stream::iter([request]).chain(stream::pending());
+        // Requests that never ended would keep the watch open at both ends after its replies were dropped.
+        let (_wanted, unwanted) = futures::channel::oneshot::channel::<()>();
+        let requests = stream::iter([request]).chain(stream::pending()).take_until(unwanted);
         let mut replies = WatchClient::new(channel).watch(requests).await.ok()?.into_inner();
         loop {
             if !replies.message().await.ok()?.filter(|reply| !reply.canceled)?.events.is_empty() {

@@ -1,6 +1,7 @@
-//! etcd's v3 API: generated messages, clients and servers.
+//! etcd's v3 API: generated messages, clients and servers, and the few requests that Coracle makes itself.
 
 pub mod client;
+mod txn;
 
 pub mod etcdserverpb {
     tonic::include_proto!("etcdserverpb");

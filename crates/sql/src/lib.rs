@@ -7,6 +7,7 @@ mod dial;
 mod log;
 mod mysql;
 mod patience;
+mod plain;
 mod postgres;
 mod rows;
 mod tables;
@@ -16,4 +17,5 @@ mod tls;
 
 pub use address::{Address, AddressError};
 pub use log::*;
+pub use plain::{Answer, Plain};
 pub use tls::TlsFiles;

@@ -57,8 +57,8 @@ impl Found {
             State::Ready => Ok(false),
             State::Damaged(how) => Err(damaged(&how)),
             State::Blank if self.filled.contains(&KINE) => Err(Error::Refused(
-                "the database holds a k3s cluster in the table kine, which Coracle does not read; name another \
-                 database in the endpoint"
+                "the database holds a k3s cluster in the table kine; take it over with `coracle migrate`, or name \
+                 another database in the endpoint"
                     .into(),
             )),
             State::Blank => Ok(true),

@@ -55,6 +55,16 @@ impl Endpoint {
         matches!(self.0, Place::Database(_))
     }
 
+    /// SQLite's.
+    pub fn file(&self) -> Option<&std::path::Path> {
+        if let Place::File(path) = &self.0 { Some(path) } else { None }
+    }
+
+    /// A shared database's.
+    pub fn address(&self) -> Option<&Address> {
+        if let Place::Database(address) = &self.0 { Some(address) } else { None }
+    }
+
     pub(crate) fn place(&self) -> &Place {
         &self.0
     }

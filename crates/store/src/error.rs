@@ -82,7 +82,7 @@ pub enum OpenError {
     )]
     NewerFormat { path: PathBuf, found: i64, supported: i64 },
     #[error(
-        "{path} is a kine database from k3s, which this release cannot read; it is unchanged. Use a different file"
+        "{path} is a kine database from k3s, and is unchanged; take it over with `coracle migrate`, or use another file"
     )]
     Kine { path: PathBuf },
     #[error("{path} is another program's database; it is unchanged. Use a different file")]

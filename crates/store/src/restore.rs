@@ -109,10 +109,27 @@ impl Target {
         Ok(Self { name, kind })
     }
 
+    /// As [`Self::claim`], but a shared database may hold kine's table. What else it holds counts as lost, and no
+    /// tables are made before the restore, so that no server can start on an empty store there.
+    pub async fn claim_beside_kine(endpoint: &Endpoint) -> Result<Self, RestoreError> {
+        let Some(address) = endpoint.address() else { return Self::claim(endpoint).await };
+        let name = endpoint.to_string();
+        let connection = address.connect().await.map_err(|error| failed(&name, error))?;
+        Ok(Self { name, kind: Kind::Database(connection, Holds::Damage) })
+    }
+
     pub fn holds(&self) -> Holds {
         match &self.kind {
             Kind::File(claim) => claim.holds.clone(),
             Kind::Database(_, holds) => holds.clone(),
+        }
+    }
+
+    /// The last revision that could be read from a SQLite file.
+    pub fn file_revision(&self) -> Option<i64> {
+        match &self.kind {
+            Kind::File(claim) => Some(claim.revision),
+            Kind::Database(..) => None,
         }
     }
 
@@ -192,7 +209,7 @@ async fn await_alone(connection: &mut dyn Connection, name: &str) -> Result<(), 
 
 /// Later than any revision that a client can hold. The cluster may have gone on since the snapshot, also after an
 /// earlier restore of it, and on a blank machine only the snapshot's age tells how far.
-fn next_revision(snapshot: i64, age: Option<Duration>, target: i64) -> Result<i64, RestoreError> {
+pub fn next_revision(snapshot: i64, age: Option<Duration>, target: i64) -> Result<i64, RestoreError> {
     let known = snapshot.max(target);
     if known > MAX_REVISION - 2 * BLIND_JUMP {
         return Err(RestoreError::OutOfRevisions(known));

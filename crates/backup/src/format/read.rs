@@ -97,6 +97,8 @@ pub struct Snapshot {
     pub header: Header,
     pub keys: u64,
     pub leases: Vec<Lease>,
+    /// False for one of etcd's own that does not tell its time.
+    pub is_dated: bool,
     name: String,
     sealed: Sealed,
 }
@@ -104,12 +106,22 @@ pub struct Snapshot {
 impl Snapshot {
     /// Blocks while it reads the whole file. `visit` sees each key, which means nothing unless this succeeds.
     pub fn open(path: &Path, visit: impl FnMut(&KeyValue)) -> Result<Self, Error> {
+        Self::verify(Self::file(path)?, &path.display().to_string(), visit)
+    }
+
+    /// For [`verify`](Self::verify) or [`import`](Self::import).
+    pub fn file(path: &Path) -> Result<File, Error> {
         // Opening a pipe would wait for a writer.
         let file = path.metadata().map_err(Fault::from).and_then(|found| match found.is_file() {
             true => Ok(File::open(path)?),
             false => Err(Fault::Other("a directory, a pipe or a device")),
         });
-        Self::verify(file.map_err(|fault| fault.of(path.display()))?, &path.display().to_string(), visit)
+        file.map_err(|fault| fault.of(path.display()))
+    }
+
+    /// `None` if it is not known, or the clock is behind it.
+    pub fn age(&self) -> Option<std::time::Duration> {
+        self.header.age().filter(|_| self.is_dated)
     }
 
     /// As [`open`](Self::open). `name` is for messages.
@@ -130,7 +142,7 @@ impl Snapshot {
                 (header?, sealed)
             }
         };
-        let mut snapshot = Self { header, keys: 0, leases: Vec::new(), name: name.into(), sealed };
+        let mut snapshot = Self { header, keys: 0, leases: Vec::new(), is_dated: true, name: name.into(), sealed };
         let (mut keys, mut wanted) = (snapshot.records()?, HashSet::new());
         while let Some(key) = keys.read()? {
             wanted.extend(Some(key.lease).filter(|id| *id != 0));

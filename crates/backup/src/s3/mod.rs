@@ -132,11 +132,24 @@ impl Bucket {
         let series = catalog::series(self.entries(&catalog::stem(name, node)).await?, name, node, Timestamp::now());
         let surplus = catalog::surplus(&series, self.retention);
         for entry in surplus {
-            let key = self.key(&entry.file_name);
-            let url = self.client.bucket.delete_object(Some(&self.client.credentials), &key).sign(VALIDITY);
-            self.client.send(&format!("delete {key}"), url, Request::Delete).await?;
+            self.remove(entry).await?;
         }
         Ok(surplus.to_vec())
+    }
+
+    /// `None` if there is no snapshot of this name. Nothing else is ever deleted.
+    pub async fn delete(&self, file_name: &str) -> Result<Option<Entry>, Error> {
+        let found = self.entries(file_name).await?.into_iter().find(|entry| entry.file_name == file_name);
+        if let Some(entry) = &found {
+            self.remove(entry).await?;
+        }
+        Ok(found)
+    }
+
+    async fn remove(&self, entry: &Entry) -> Result<(), Error> {
+        let key = self.key(&entry.file_name);
+        let url = self.client.bucket.delete_object(Some(&self.client.credentials), &key).sign(VALIDITY);
+        self.client.send(&format!("delete {key}"), url, Request::Delete).await.map(drop)
     }
 
     async fn entries(&self, prefix: &str) -> Result<Vec<Entry>, Error> {

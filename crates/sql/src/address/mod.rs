@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::plain::{Plain, Session};
 use crate::{Connection, Error, TlsFiles, patience};
 
 const DEFAULT_DATABASE: &str = "kubernetes";
@@ -127,9 +128,30 @@ impl Address {
     /// Connects to the first host that takes writes, and creates the database there if it is missing.
     pub async fn connect(&self) -> Result<Box<dyn Connection>, Error> {
         Ok(match &self.driver {
-            Driver::Postgres(options) => Box::new(crate::postgres::connect(self, options).await?),
-            Driver::Mysql(options) => Box::new(crate::mysql::connect(self, options).await?),
+            Driver::Postgres(options) => Box::new(crate::postgres::connect(self, options, true).await?),
+            Driver::Mysql(options) => Box::new(crate::mysql::connect(self, options, true).await?),
         })
+    }
+
+    /// As [`Self::connect`], but a database that is missing is an error.
+    pub async fn connect_plainly(&self) -> Result<Plain, Error> {
+        Ok(Plain(match &self.driver {
+            Driver::Postgres(options) => {
+                let postgres = crate::postgres::connect(self, options, false).await?;
+                postgres.suit_whole_tables().await?;
+                Session::Postgres(postgres)
+            }
+            Driver::Mysql(options) => {
+                let mut mysql = crate::mysql::connect(self, options, false).await?;
+                // It serves nobody, so it must not count among `others`.
+                mysql.ask_plainly("DO RELEASE_LOCK(CONCAT('coracle-connection-', CONNECTION_ID()))", 0).await?;
+                Session::Mysql(mysql)
+            }
+        }))
+    }
+
+    pub(crate) fn no_such_database(&self) -> Error {
+        Error::Refused(format!("the database {} does not exist; correct the endpoint", self.database))
     }
 
     pub(crate) fn tls_mode(&self) -> TlsMode {

@@ -12,12 +12,13 @@ use crate::patience::{ANSWER, LOCK, SLOW, within};
 use crate::tls::Tls;
 use crate::{Address, Error};
 
-pub async fn connect(address: &Address, options: &MysqlOptions) -> Result<Mysql, Error> {
+pub async fn connect(address: &Address, options: &MysqlOptions, creates: bool) -> Result<Mysql, Error> {
     let login = &Login { address, options, tls: Tls::read(address).await?.map(tls_options) };
     dial::first_that_works(address, |target| async move {
         let session = match login.open(&target, Some(&address.database)).await? {
             Some(session) => session,
-            None => login.create_database(&target).await?,
+            None if creates => login.create_database(&target).await?,
+            None => return Err(address.no_such_database()),
         };
         set_up(session, options).await
     })

@@ -24,7 +24,7 @@ use self::statements::{BEGIN_DELETING, HEAD, IDS_AT_ONCE, LEASES, LOG, Script, l
 use crate::patience::{self, ANSWER, LOCK, SLOW, for_bytes};
 use crate::rows::{self, Gathered, ROW_WEIGHT, Record};
 use crate::tables::{self, Found, State};
-use crate::{Commit, Connection, Error, FORMAT, Head, LeaseRow, News, Outcome, Row, Since, Wake, dial};
+use crate::{Answer, Commit, Connection, Error, FORMAT, Head, LeaseRow, News, Outcome, Row, Since, Wake, dial};
 
 /// A lock is waited for in turns of so many seconds, so that a lost connection shows as soon as anywhere else.
 const TURN: u64 = 3;
@@ -113,6 +113,14 @@ impl Mysql {
     async fn release(&mut self) -> Result<(), Error> {
         self.locked = false;
         self.session.all(ANSWER, format!("ROLLBACK; DO RELEASE_LOCK('{}'); {}", self.lock, relax())).await.map(drop)
+    }
+
+    pub(crate) async fn ask_plainly(&mut self, sql: &str, numbers: usize) -> Result<Vec<Answer>, Error> {
+        let answer = |mut cells: Cells| {
+            let bytes = cells.take_bytes(numbers).unwrap_or_default();
+            Ok(Answer { numbers: (0..numbers).map(|column| cells.number(column)).collect::<Result<_, _>>()?, bytes })
+        };
+        self.session.all(patience::WHOLE_TABLE, sql).await?.into_iter().map(answer).collect()
     }
 
     async fn survey(&mut self) -> Result<Found, Error> {

@@ -67,13 +67,14 @@ impl From<std::io::Error> for Failure {
     }
 }
 
-pub async fn connect(address: &Address, options: &PostgresOptions) -> Result<Postgres, Error> {
+pub async fn connect(address: &Address, options: &PostgresOptions, creates: bool) -> Result<Postgres, Error> {
     let tls = Tls::read(address).await?.map(|tls| tls.client_config()).transpose()?.map(MakeRustlsConnect::new);
     let login = &Login { address, options, tls };
     dial::first_that_works(address, |target| async move {
         let session = match login.open(&target, &address.database).await? {
             Some(session) => session,
-            None => login.create_database(&target).await?,
+            None if creates => login.create_database(&target).await?,
+            None => return Err(address.no_such_database()),
         };
         set_up(&session.client, options).await?;
         Ok(Postgres::new(session))

@@ -24,7 +24,7 @@ use self::statements::{Parameter, RowColumns, lease_columns};
 use crate::patience::{ANSWER, LOCK, SLOW, WHOLE_TABLE, for_bytes, within};
 use crate::rows::{self, Gathered, ROW_WEIGHT, Record};
 use crate::tables::{self, Found};
-use crate::{Commit, Connection, Error, FORMAT, Head, LeaseRow, News, Outcome, Row, Since, Wake};
+use crate::{Answer, Commit, Connection, Error, FORMAT, Head, LeaseRow, News, Outcome, Row, Since, Wake};
 
 /// The database's own refusal, which says more, comes first.
 const LOCK_ANSWER: Duration = LOCK.saturating_add(Duration::from_secs(1));
@@ -83,6 +83,22 @@ impl Postgres {
         let mut gathered = Gathered::default();
         self.each(silence, statement, with, |row| record(&row).map(|record| gathered.add(record))).await?;
         gathered.finish()
+    }
+
+    /// Also takes the session out of `others`, since it serves nobody.
+    pub(crate) async fn suit_whole_tables(&self) -> Result<(), Error> {
+        self.run(ANSWER, "SET application_name = 'coracle-migrate'; RESET enable_seqscan; RESET enable_bitmapscan; SET idle_in_transaction_session_timeout = 0").await
+    }
+
+    pub(crate) async fn ask_plainly(&self, sql: &str, numbers: usize) -> Result<Vec<Answer>, Error> {
+        let answer = |row: &tokio_postgres::Row| {
+            let number = |column: usize| row.try_get(column).or_else(|_| row.try_get::<_, i32>(column).map(i64::from));
+            let text = || row.try_get::<_, Option<&str>>(numbers).map(|text| text.map(str::as_bytes));
+            let bytes = if row.len() > numbers { row.try_get(numbers).or_else(|_| text())? } else { None };
+            let numbers = (0..numbers).map(number).collect::<Result<_, _>>()?;
+            Ok(Answer { numbers, bytes: Bytes::copy_from_slice(bytes.unwrap_or_default()) })
+        };
+        within(WHOLE_TABLE, self.client().query_typed(sql, &[])).await?.iter().map(answer).collect()
     }
 
     async fn survey(&self) -> Result<Found, Error> {

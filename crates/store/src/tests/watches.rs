@@ -139,3 +139,19 @@ async fn shutdown_ends_open_watches_with_an_error_that_clients_retry() {
         assert_eq!(store.request(request).await.err(), Some(crate::error::Error::Stopped));
     }
 }
+
+#[tokio::test]
+async fn a_wait_for_a_change_leaves_nothing_behind_at_either_end() {
+    let server = Server::start().await;
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    server.store.request(Request::RequestPut(put("a", "1"))).await.unwrap();
+    for _ in 0..50 {
+        patiently(client::changed(server.channel.clone(), "a", "", 1)).await;
+    }
+    patiently(async {
+        while tasks() >= 25 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    })
+    .await;
+}
