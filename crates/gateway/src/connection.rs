@@ -41,7 +41,8 @@ async fn serve(door: Arc<Door>, tcp: TcpStream, address: SocketAddr, seat: Seat)
 
     let is_http2 = tls.get_ref().1.alpn_protocol() == Some(b"h2");
     let presented = tls.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-    let session = Arc::new(Session::new(door.clone(), address, presented, seat));
+    let (tls, is_revoked) = crate::revoked::guard(tls, presented.first(), door.shared.revoked.as_ref());
+    let session = Arc::new(Session::new(door.clone(), address, presented, is_revoked, seat));
     let service = service_fn(|request| {
         let session = session.clone();
         async move { Ok::<_, Infallible>(session.answer(request).await) }

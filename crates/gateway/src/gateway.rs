@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::proxy::Upstream;
 use crate::strangers::Strangers;
-use crate::{Aggregated, Credentials, Limits, Policy, Routes, connection, tls};
+use crate::{Aggregated, Credentials, Limits, Policy, Revoked, Routes, connection, tls};
 
 pub struct Config {
     pub policy: Policy,
@@ -34,6 +34,7 @@ pub struct Gateway(Arc<Shared>);
 pub(crate) struct Shared {
     pub config: Config,
     pub aggregated: Option<Aggregated>,
+    pub revoked: Option<Revoked>,
     strangers: Arc<Strangers>,
     generation: ArcSwap<Generation>,
     renewing: Mutex<()>,
@@ -71,15 +72,20 @@ impl Gateway {
     }
 
     pub fn with_aggregated(config: Config, aggregated: Option<Aggregated>) -> Self {
+        Self::with_revocations(config, aggregated, None)
+    }
+
+    pub fn with_revocations(config: Config, aggregated: Option<Aggregated>, revoked: Option<Revoked>) -> Self {
         let credentials = config.credentials.borrow().clone();
         Self(Arc::new(Shared {
-            strangers: Strangers::new(config.limits.unproven_connections),
+            strangers: Strangers::new(&config.limits),
             generation: ArcSwap::from_pointee(Generation::new(&config, credentials, aggregated.as_ref())),
             renewing: Mutex::new(()),
             held_with_certificate: Semaphore::new(config.limits.held_requests),
             held_without: Semaphore::new(config.limits.held_requests),
             config,
             aggregated,
+            revoked,
         }))
     }
 
@@ -92,7 +98,8 @@ impl Gateway {
         while let Some(accepted) = door.shutdown.run_until_cancelled(listener.accept()).await {
             match accepted {
                 Ok((tcp, address)) => {
-                    connections.spawn(connection::run(door.clone(), tcp, address, self.0.strangers.admit()));
+                    let seat = self.0.strangers.admit(address.ip());
+                    connections.spawn(connection::run(door.clone(), tcp, address, seat));
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 // Most likely descriptors or memory have run out, so make room.

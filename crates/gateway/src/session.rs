@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use http::header::UPGRADE;
 use http::{Method, Request, Response, StatusCode, Version, request};
+use http_body::Body as _;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use rustls::pki_types::CertificateDer;
@@ -18,7 +19,7 @@ use crate::identity::{self, Judgement, Verdict, Verified};
 use crate::proxy::{Failure, Upgrade};
 use crate::status::{status, try_again};
 use crate::strangers::Seat;
-use crate::{Aggregated, Body, Caller, Credentials, OwnApi, body, headers};
+use crate::{Aggregated, Body, Caller, Credentials, OwnApi, body, headers, pace};
 
 /// A kubelet that started without an API reports its node as soon as it has registered again, and as not Ready if
 /// its CSI set-up, which waited for the API too, is not done. That takes running pods out of their Services for 10 s.
@@ -28,6 +29,8 @@ pub struct Session {
     door: Arc<Door>,
     pub address: SocketAddr,
     presented: Vec<CertificateDer<'static>>,
+    /// At the handshake. A later revocation breaks the connection instead.
+    is_revoked: bool,
     /// The last judgement of `presented`, and the credentials that it was made under.
     judged: Mutex<Option<(Arc<Credentials>, Judgement)>>,
     /// The same under the CAs of proxies.
@@ -39,9 +42,15 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(door: Arc<Door>, address: SocketAddr, presented: Vec<CertificateDer<'static>>, seat: Seat) -> Self {
+    pub fn new(
+        door: Arc<Door>,
+        address: SocketAddr,
+        presented: Vec<CertificateDer<'static>>,
+        is_revoked: bool,
+        seat: Seat,
+    ) -> Self {
         let (judged, judged_as_proxy, upgrading, spent) = Default::default();
-        Self { door, address, presented, judged, judged_as_proxy, upgrading, seat, spent }
+        Self { door, address, presented, is_revoked, judged, judged_as_proxy, upgrading, seat, spent }
     }
 
     pub fn is_upgrading(&self) -> bool {
@@ -57,7 +66,7 @@ impl Session {
 
     /// Signatures are checked again only when the CAs change, or the clock passes some certificate's start or end.
     fn verdict(&self) -> Verdict {
-        if self.presented.is_empty() {
+        if self.presented.is_empty() || self.is_revoked {
             return Verdict::Absent;
         }
         let config = &self.door.shared.config;
@@ -94,6 +103,7 @@ impl Session {
         self.upgrading.store(request.headers().contains_key(UPGRADE), Relaxed);
 
         let response = match self.verdict() {
+            _ if self.is_revoked => status(StatusCode::UNAUTHORIZED, coracle_pki::revocation::REFUSAL),
             Verdict::Unfit(unfit) => status(StatusCode::UNAUTHORIZED, &unfit.to_string()),
             Verdict::Verified(verified) => self.route(request, Some(&verified)).await,
             Verdict::Absent => self.route(request, None).await,
@@ -120,13 +130,21 @@ impl Session {
             return api.routes.handle(Request::from_parts(head, body)).await;
         }
         let Some(routes) = self.door.routes.iter().find(|routes| routes.claims(&head)) else {
-            return self.forward(head, body::boxed(body), verified, &self.door.shutdown).await;
+            return self.forward(head, self.paced(body::boxed(body)), verified, &self.door.shutdown).await;
         };
         headers::remove_claims(&mut head.headers, &self.door.shared.config.policy);
         let identity = verified.map(|verified| verified.identity.clone());
         head.extensions.insert(Caller { address: self.address, identity });
         head.extensions.insert(OwnApi(Arc::clone(self)));
         routes.handle(Request::from_parts(head, body)).await
+    }
+
+    fn paced(self: &Arc<Self>, body: Body) -> Body {
+        if self.seat.is_proven() || body.is_end_stream() {
+            return body;
+        }
+        let session = self.clone();
+        pace::paced(body, self.door.shared.config.limits.body_timeout, move || session.seat.evict_unless_proven())
     }
 
     pub async fn forward_as_caller(

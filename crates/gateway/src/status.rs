@@ -23,7 +23,7 @@ pub fn status(code: StatusCode, message: &str) -> Response<Body> {
 }
 
 /// Only for a request that had no effect: on `Retry-After`, clients repeat even a write.
-pub(crate) fn try_again(message: &str) -> Response<Body> {
+pub fn try_again(message: &str) -> Response<Body> {
     let mut response = status(StatusCode::SERVICE_UNAVAILABLE, message);
     response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
     response

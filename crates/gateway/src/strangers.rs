@@ -1,8 +1,9 @@
-//! Caps the connections that have shown no credential.
+//! Caps the connections that have shown no credential, and the requests that run on them.
 //!
 //! Refusing newcomers at the cap would let a flood keep an administrator out, so an old one is evicted instead.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -10,8 +11,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::Limits;
+
+/// A source with more than one in so many of the seats is a crowd.
+const CROWD: usize = 16;
+
 pub struct Strangers {
-    cap: usize,
+    most_connections: usize,
+    most_requests: usize,
     seats: Mutex<Seats>,
 }
 
@@ -19,10 +26,11 @@ pub struct Strangers {
 struct Seats {
     arrivals: u64,
     by_arrival: BTreeMap<u64, Arc<Activity>>,
+    by_source: HashMap<IpAddr, usize>,
 }
 
-#[derive(Default)]
 struct Activity {
+    source: IpAddr,
     running: AtomicUsize,
     /// Set whenever a request ends.
     stirred: AtomicBool,
@@ -41,19 +49,22 @@ pub struct Seat {
 pub struct Busy(Arc<Activity>);
 
 impl Strangers {
-    pub fn new(cap: usize) -> Arc<Self> {
-        Arc::new(Self { cap, seats: Mutex::default() })
+    pub fn new(limits: &Limits) -> Arc<Self> {
+        let (most_connections, most_requests) = (limits.unproven_connections, limits.unproven_requests);
+        Arc::new(Self { most_connections, most_requests, seats: Mutex::default() })
     }
 
-    pub fn admit(self: &Arc<Self>) -> Seat {
-        let activity = Arc::<Activity>::default();
+    pub fn admit(self: &Arc<Self>, address: IpAddr) -> Seat {
+        let (running, stirred, evicted) = Default::default();
+        let activity = Arc::new(Activity { source: source(address), running, stirred, evicted });
         let mut seats = self.seats.lock();
-        if seats.by_arrival.len() >= self.cap {
+        if seats.by_arrival.len() >= self.most_connections {
             seats.evict_one();
         }
         seats.arrivals += 1;
         let arrival = seats.arrivals;
         seats.by_arrival.insert(arrival, activity.clone());
+        *seats.by_source.entry(activity.source).or_default() += 1;
         Seat { strangers: self.clone(), arrival, activity, proven: AtomicBool::new(false) }
     }
 
@@ -62,16 +73,52 @@ impl Strangers {
     }
 }
 
+/// One machine commonly has a whole /64.
+fn source(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() & (u128::MAX << 64)).into(),
+        v4 => v4,
+    }
+}
+
 impl Seats {
+    /// The largest crowd pays, or a quick flood would turn all seats over within a distant caller's handshake.
+    ///
     /// The oldest idle one goes, but never one of the newer half: among a flood of endless requests,
     /// the only idle connections would be those of honest callers, still in their handshake.
     fn evict_one(&mut self) {
-        let mut older = self.by_arrival.iter().take(self.by_arrival.len().div_ceil(2));
+        let all = self.by_arrival.len();
+        let crowd = self.by_source.iter().max_by_key(|(_, seats)| **seats).filter(|(_, seats)| **seats * CROWD > all);
+        let mut liable = self.by_arrival.iter().filter(|(_, it)| crowd.is_none_or(|(source, _)| it.source == *source));
+        let mut older = liable.clone().take(crowd.map_or(all, |(_, seats)| *seats).div_ceil(2));
         let idle = older.find(|(_, activity)| activity.running.load(Relaxed) == 0);
-        let chosen = idle.or(self.by_arrival.first_key_value()).map(|(&arrival, _)| arrival);
-        if let Some(activity) = chosen.and_then(|arrival| self.by_arrival.remove(&arrival)) {
+        if let Some((&arrival, _)) = idle.or_else(|| liable.next()) {
+            self.evict(arrival);
+        }
+    }
+
+    /// Of equally busy ones the oldest goes.
+    fn limit_requests(&mut self, most: usize) {
+        let loads = self.by_arrival.iter().rev().map(|(&arrival, it)| (arrival, it.running.load(Relaxed)));
+        if loads.clone().map(|(_, running)| running).sum::<usize>() > most
+            && let Some((busiest, _)) = loads.max_by_key(|(_, running)| *running)
+        {
+            self.evict(busiest);
+        }
+    }
+
+    fn evict(&mut self, arrival: u64) {
+        if let Some(activity) = self.remove(arrival) {
             activity.evicted.cancel();
         }
+    }
+
+    fn remove(&mut self, arrival: u64) -> Option<Arc<Activity>> {
+        let activity = self.by_arrival.remove(&arrival)?;
+        if let Some(seats @ 2..) = self.by_source.remove(&activity.source) {
+            self.by_source.insert(activity.source, seats - 1);
+        }
+        Some(activity)
     }
 }
 
@@ -87,11 +134,21 @@ impl Seat {
     }
 
     pub fn leave(&self) {
-        self.strangers.seats.lock().by_arrival.remove(&self.arrival);
+        self.strangers.seats.lock().remove(self.arrival);
+    }
+
+    /// Says whether it did.
+    pub fn evict_unless_proven(&self) -> bool {
+        let is_stranger = !self.is_proven();
+        if is_stranger {
+            self.strangers.seats.lock().evict(self.arrival);
+        }
+        is_stranger
     }
 
     pub fn busy(&self) -> Busy {
         self.activity.running.fetch_add(1, Relaxed);
+        self.strangers.seats.lock().limit_requests(self.strangers.most_requests);
         Busy(self.activity.clone())
     }
 

@@ -28,6 +28,14 @@ pub struct Identity {
     pub credential_id: String,
 }
 
+impl Identity {
+    /// The node whose kubelet this is.
+    pub fn node(&self) -> Option<&str> {
+        let is_node = self.groups.iter().any(|group| group == "system:nodes");
+        self.user.strip_prefix("system:node:").filter(|name| is_node && !name.is_empty())
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Verdict {
     /// No certificate, or one that does not verify.

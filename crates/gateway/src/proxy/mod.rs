@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use http::header::HOST;
+use http::header::{CONNECTION, HOST};
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version, request};
 use hyper::body::Incoming;
@@ -29,6 +29,7 @@ use crate::body::{self, Body, BoxError};
 pub use dial::{Dial, Io};
 use pool::{Lane, Pool};
 pub use replay::Replay;
+pub(crate) use sever::Severable;
 pub use tcp::TcpDial;
 
 pub const PING_INTERVAL: Duration = Duration::from_secs(30);
@@ -159,7 +160,10 @@ impl Upstream {
             }
         }
         let _turn = connecting(async { Ok(self.last_tries.acquire().await?) }).await?;
-        unswitched(Box::pin(self.send_alone(&pool, self.request(&head, Version::HTTP_11, rewind()?)?)).await?)
+        let mut request = self.request(&head, Version::HTTP_11, rewind()?)?;
+        // To keep a connection, Go's server reads the body before it sends even a 401. Slow ones would hold every turn.
+        request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        unswitched(Box::pin(self.send_alone(&pool, request)).await?)
     }
 
     /// If the upstream agrees, bytes flow both ways until either side closes or `stop` is cancelled.

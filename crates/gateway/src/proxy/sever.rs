@@ -5,19 +5,23 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tokio_util::sync::CancellationToken;
 
 use super::dial::Io;
 
 /// For use by one task: only the latest to wait on it is woken by the cut.
 pub struct Severable {
     io: Option<Box<dyn Io>>,
-    cut: Pin<Box<WaitForCancellationFutureOwned>>,
+    cut: futures::future::BoxFuture<'static, ()>,
 }
 
 impl Severable {
     pub fn new(io: Box<dyn Io>, cut: CancellationToken) -> Self {
-        Self { io: Some(io), cut: Box::pin(cut.cancelled_owned()) }
+        Self::when(io, cut.cancelled_owned())
+    }
+
+    pub fn when(io: Box<dyn Io>, cut: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { io: Some(io), cut: Box::pin(cut) }
     }
 
     fn intact(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut Box<dyn Io>>> {

@@ -1,68 +1,22 @@
-//! Floods, slow callers, and a kube-apiserver that is not there.
+//! Slow callers, and a kube-apiserver that is not there.
 
 use std::time::Duration;
 
 use futures::future::{Either, select};
 use http::Response;
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use super::rig::{Rig, fed, json_of, next_chunk, soon};
-use crate::strangers::Strangers;
-
-async fn assert_closes(mut stream: impl AsyncRead + Unpin) {
-    // With or without an error, the read ends.
-    let _ = soon(stream.read_to_end(&mut Vec::new())).await;
-}
+use super::rig::{Rig, assert_closes, fed, json_of};
+use crate::pace::paced;
 
 async fn assert_try_again(response: Response<Incoming>, cause: &str) {
     assert_eq!((response.status().as_u16(), response.headers()["retry-after"].to_str().unwrap()), (503, "1"));
     let status = json_of(response).await;
     assert_eq!(status["kind"], "Status");
     assert!(status["message"].as_str().unwrap().contains(cause), "{status}");
-}
-
-#[tokio::test]
-async fn a_flood_evicts_its_own_oldest_and_nobody_with_a_credential() {
-    let rig = Rig::with(|config| config.limits.unproven_connections = 8).await;
-    let admin = rig.user("admin", &[]);
-    let token = [("Authorization", "Bearer good")];
-    let mut known = [rig.http2(Some(&admin)).await, rig.http2(None).await];
-    for client in &mut known {
-        client.seen(&token).await;
-    }
-    let (feed, body) = fed();
-    let mut busy = rig.http2(None).await.send(http::Request::post("/echo"), body).await.unwrap();
-    let mut rejected = rig.raw(None, "http/1.1").await;
-    rejected.write_all(b"GET /denied HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer bad\r\n\r\n").await.unwrap();
-    soon(rejected.read_u8()).await.unwrap();
-
-    let mut flood = Vec::new();
-    for _ in 0..40 {
-        flood.push(TcpStream::connect(rig.address).await.unwrap());
-    }
-    rig.http2(Some(&admin)).await.seen(&[]).await;
-    assert_closes(rejected).await;
-    for oldest in flood.drain(..32) {
-        assert_closes(oldest).await;
-    }
-    for client in &mut known {
-        client.seen(&token).await;
-    }
-    feed.unbounded_send("still here").unwrap();
-    assert_eq!(next_chunk(&mut busy).await, "still here");
-}
-
-#[test]
-fn a_flood_of_endless_requests_does_not_evict_a_newcomer() {
-    let strangers = Strangers::new(8);
-    let flood = |count| (0..count).map(|_| strangers.admit()).map(|seat| (seat.busy(), seat)).collect::<Vec<_>>();
-    let before = flood(8);
-    let newcomer = strangers.admit();
-    let _after = flood(3);
-    assert!(!newcomer.evicted().is_cancelled());
-    assert_eq!(before.iter().filter(|(_, seat)| seat.evicted().is_cancelled()).count(), 4);
 }
 
 #[tokio::test]
@@ -76,6 +30,21 @@ async fn callers_who_never_finish_their_greeting_are_dropped() {
     // On a busy machine it has been dropped already.
     let _ = slow.write_all(b"GET / HTTP/1.1\r\nHo").await;
     assert_closes(slow).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_may_take_any_time_if_it_keeps_its_pace_or_its_caller_is_known() {
+    for (bytes_a_second, is_stranger, arrives) in [(1000, true, true), (500, true, false), (1, false, true)] {
+        let ((feed, content), chunk) = (fed(), &*"x".repeat(bytes_a_second).leak());
+        tokio::spawn(async move {
+            for _ in 0..100 {
+                let _ = feed.unbounded_send(chunk);
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+        let outcome = paced(content, Duration::from_secs(32), move || is_stranger).collect().await;
+        assert_eq!(outcome.is_ok(), arrives, "{bytes_a_second}");
+    }
 }
 
 #[tokio::test]

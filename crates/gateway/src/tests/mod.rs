@@ -1,7 +1,9 @@
 mod certificates;
+mod floods;
 mod forge;
 mod limits;
 mod properties;
+mod revocation;
 mod rig;
 mod settings;
 mod streams;

@@ -77,6 +77,7 @@ pub struct Rig {
     pub address: SocketAddr,
     pub credentials: watch::Sender<Arc<Credentials>>,
     pub ready: watch::Sender<bool>,
+    pub revoked: watch::Sender<Arc<coracle_pki::revocation::Revocations>>,
     pub shutdown: CancellationToken,
     pub serving: JoinHandle<()>,
 }
@@ -100,7 +101,13 @@ impl Rig {
             credentials: credentials.subscribe(),
             upstream: Some(upstream),
             ready: ready.subscribe(),
-            limits: Limits { handshake_timeout: long, header_timeout: long, hold_time: long, ..Limits::default() },
+            limits: Limits {
+                handshake_timeout: long,
+                header_timeout: long,
+                body_timeout: long,
+                hold_time: long,
+                ..Limits::default()
+            },
         };
         adjust(&mut config);
         let (listener, address) = listen().await;
@@ -113,9 +120,10 @@ impl Rig {
             proxy_name: crate::FRONT_PROXY_NAME.into(),
             routes: Arc::new(NamedUser),
         };
-        let gateway = Gateway::with_aggregated(config, Some(aggregated));
+        let revoked = watch::Sender::default();
+        let gateway = Gateway::with_revocations(config, Some(aggregated), Some(revoked.subscribe()));
         let serving = tokio::spawn(async move { gateway.serve(listener, vec![Arc::new(Local)], stop).await });
-        Self { pki, address, credentials, ready, shutdown, serving }
+        Self { pki, address, credentials, ready, revoked, shutdown, serving }
     }
 
     pub fn user(&self, name: &str, groups: &[&str]) -> Issued {
@@ -217,6 +225,11 @@ pub fn fed() -> (futures::channel::mpsc::UnboundedSender<&'static str>, Body) {
     (sender, body::boxed(StreamBody::new(chunks.map(|chunk| Ok::<_, Infallible>(Frame::data(chunk.into()))))))
 }
 
+pub async fn assert_closes(mut stream: impl AsyncRead + Unpin) {
+    // With or without an error, the read ends.
+    let _ = soon(stream.read_to_end(&mut Vec::new())).await;
+}
+
 pub async fn assert_echoes(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) {
     stream.write_all(b"hello").await.unwrap();
     stream.flush().await.unwrap();
@@ -242,7 +255,10 @@ async fn stand_in(pki: &Pki) -> SocketAddr {
         for number in 0.. {
             let tcp = listener.accept().await.unwrap().0;
             tcp.set_nodelay(true).unwrap();
-            tokio::spawn(serve_stand_in(acceptor.accept(tcp).await.unwrap(), number));
+            // The gateway stops dialling for a caller whom it evicts.
+            if let Ok(tls) = acceptor.accept(tcp).await {
+                tokio::spawn(serve_stand_in(tls, number));
+            }
         }
     });
     address
@@ -263,7 +279,14 @@ async fn respond(request: Request<Incoming>, link: Value) -> Response<Body> {
     match request.uri().path() {
         "/echo" => Response::new(body::boxed(request.into_body())),
         "/upgrade" => switch_to_echo(request),
-        "/denied" => crate::status(StatusCode::UNAUTHORIZED, "no"),
+        "/denied" => {
+            // As Go's server does, to keep the connection.
+            let closes = request.headers().get("connection").is_some_and(|value| value == "close");
+            if request.version() == http::Version::HTTP_11 && !closes {
+                let _ = request.into_body().collect().await;
+            }
+            crate::status(StatusCode::UNAUTHORIZED, "no")
+        }
         "/endless" => {
             let chunk = Bytes::from(vec![0; 16 << 10]);
             let chunks = futures::stream::repeat_with(move || Ok::<_, Infallible>(Frame::data(chunk.clone())));
@@ -328,6 +351,10 @@ impl Routes for Local {
         Box::pin(async move {
             if request.uri().path() == "/local/upgrade" {
                 return switch_to_echo(request);
+            }
+            if request.uri().path() == "/local/read" {
+                let _ = request.into_body().collect().await;
+                return Response::new(body::empty());
             }
             let caller = request.extensions().get::<Caller>().unwrap();
             let seen = json!({

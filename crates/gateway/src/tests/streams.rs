@@ -150,6 +150,15 @@ async fn a_write_that_the_upstream_did_not_take_is_sent_again_whole() {
 }
 
 #[tokio::test]
+async fn a_slow_body_with_a_wrong_token_does_not_hold_the_turn_of_a_last_try() {
+    let rig = faulty(&[Fault::GoAway, Fault::GoAway]).await;
+    let (feed, content) = fed();
+    feed.unbounded_send("and no more").unwrap();
+    let head = Request::post("/denied").header("authorization", "Bearer bad");
+    assert_eq!(rig.http2(None).await.send(head, content).await.unwrap().status(), 401);
+}
+
+#[tokio::test]
 async fn after_a_broken_connection_a_read_is_repeated_and_a_write_is_not() {
     let rig = faulty(&[Fault::HangUp]).await;
     assert_eq!(rig.http2(None).await.seen(&[]).await["link"]["number"], 1);
