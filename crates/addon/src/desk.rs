@@ -99,9 +99,7 @@ impl NodeRoutes {
 }
 
 fn caller(head: &request::Parts) -> Option<&str> {
-    let identity = head.extensions.get::<Caller>()?.identity.as_deref()?;
-    let is_node = identity.groups.iter().any(|group| group == "system:nodes");
-    identity.user.strip_prefix("system:node:").filter(|name| is_node && !name.is_empty())
+    head.extensions.get::<Caller>()?.identity.as_deref()?.node()
 }
 
 async fn news(desk: Option<&Arc<dyn Desk>>, node: &str, known: &[u8]) -> Work {

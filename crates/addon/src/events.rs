@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use crate::part::send;
+use crate::json::send;
 
 const WAITING: usize = 1000;
 const PAUSE: Duration = Duration::from_millis(20);
@@ -90,5 +90,5 @@ async fn write(client: &kube::Client, part: &str, host: &str, entry: &Entry) -> 
         "firstTimestamp": now, "lastTimestamp": now, "count": 1,
     });
     let path = format!("/api/v1/namespaces/{namespace}/events/{name}?fieldManager={MANAGER}&force=true");
-    send(client, Method::PATCH, &path, &event).await.map(drop)
+    send(client, Method::PATCH, &path, Some(&event)).await.map(drop)
 }

@@ -4,12 +4,14 @@
 mod desk;
 mod election;
 mod events;
+mod json;
 mod link;
 mod part;
 mod troubles;
 
 pub use desk::{Desk, NodeRoutes, Work};
 pub use events::Subject;
+pub use json::send;
 pub use link::{Assignment, Link};
 pub use part::{Cluster, Part};
 pub use troubles::{Trouble, Troubles};

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use crate::election;
 use crate::events::{Events, Subject};
+use crate::json::send;
 use crate::troubles::Troubles;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -123,13 +124,6 @@ fn acting_as(admin: &kube::Client, user: &str) -> kube::Client {
     kube::Client::new(tower::service_fn(send), "default")
 }
 
-/// One request with JSON both ways. Typed objects would each bring their own code into memory.
-pub(crate) async fn send(client: &kube::Client, method: Method, path: &str, body: &Value) -> kube::Result<Value> {
-    let kind = if method == Method::PATCH { "application/apply-patch+yaml" } else { "application/json" };
-    let request = Request::builder().method(method).uri(path).header("content-type", kind);
-    client.request(request.body(body.to_string().into_bytes()).map_err(kube::Error::HttpError)?).await
-}
-
 async fn grant(admin: &kube::Client, part: &str, user: &str, rules: &Value) -> Result<(), String> {
     let mut rules = rules.as_array().cloned().unwrap_or_default();
     rules.push(json!({"apiGroups": [""], "resources": ["events"], "verbs": ["create", "patch"]}));
@@ -142,7 +136,7 @@ async fn grant(admin: &kube::Client, part: &str, user: &str, rules: &Value) -> R
     });
     for (plural, object) in [("clusterroles", role), ("clusterrolebindings", binding)] {
         let path = format!("/apis/{version}/{plural}/{name}?fieldManager={MANAGER}&force=true");
-        send(admin, Method::PATCH, &path, &object).await.map_err(describe)?;
+        send(admin, Method::PATCH, &path, Some(&object)).await.map_err(describe)?;
     }
     Ok(())
 }
@@ -156,6 +150,6 @@ async fn review(client: &kube::Client, rules: &Value) -> Result<(), String> {
         "name": first("resourceNames"), "verb": first("verbs"),
     }}});
     let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
-    let answer = send(client, Method::POST, path, &review).await.map_err(describe)?;
+    let answer = send(client, Method::POST, path, Some(&review)).await.map_err(describe)?;
     if answer["status"]["allowed"] == true { Ok(()) } else { Err(format!("it may not {} {resource}", first("verbs"))) }
 }

@@ -56,6 +56,11 @@ impl Balancer {
     pub fn current(&self) -> Option<String> {
         self.0.choice.lock().current().cloned()
     }
+
+    /// True while no server answers.
+    pub fn outage(&self) -> watch::Receiver<bool> {
+        self.0.outage.subscribe()
+    }
 }
 
 #[derive(Debug)]
@@ -65,6 +70,7 @@ pub(crate) struct Shared {
     pub choice: Mutex<Choice>,
     /// Asks the monitor for a round of probes ahead of time.
     pub doubt: Notify,
+    pub outage: watch::Sender<bool>,
     /// Each open connection holds its server's token.
     connections: Mutex<BTreeMap<String, Arc<CancellationToken>>>,
 }
@@ -73,8 +79,8 @@ impl Shared {
     pub fn new(name: &str, board: Board, servers: &Servers) -> Self {
         let mut choice = Choice::new(fastrand::Rng::new());
         choice.list(servers);
-        let (doubt, connections) = Default::default();
-        Self { name: name.to_owned(), board, choice: Mutex::new(choice), doubt, connections }
+        let (doubt, outage, connections) = Default::default();
+        Self { name: name.to_owned(), board, choice: Mutex::new(choice), doubt, outage, connections }
     }
 
     /// Counts a connection to `server` while the token is held. It is cancelled when the connection must end.

@@ -100,7 +100,9 @@ fn apply(shared: &Shared, verdicts: &Verdicts) {
     }
     if let Some(errors) = choice.outage(verdicts) {
         board.warn(name, format!("{name}: no server answers ({errors})"));
+        shared.outage.send_if_modified(|is_out| !std::mem::replace(is_out, true));
     } else if verdicts.values().any(Result::is_ok) {
         board.clear(name);
+        shared.outage.send_if_modified(std::mem::take);
     }
 }

@@ -7,6 +7,8 @@ mod answer;
 mod catalog;
 mod discovery;
 mod follow;
+#[doc(hidden)]
+pub mod fuzz;
 mod get;
 mod limits;
 mod list;

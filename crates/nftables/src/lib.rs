@@ -26,6 +26,7 @@ mod update;
 
 pub use error::Error;
 pub use inventory::{TableId, filtering_tables, has_chain, tables};
+pub use nft::list_as_json;
 pub use ruleset::Ruleset;
 pub use table::{Part, Table};
 pub use update::Update;

@@ -11,7 +11,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::{Child, Command};
 
-use crate::Error;
+use crate::{Error, TableId};
 
 /// A hundred times what 50,000 elements take.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
@@ -54,7 +54,12 @@ async fn run(
     let (output, complaint, status) = ended.map_err(|_| Error::TimedOut(TIME_LIMIT))?.map_err(cannot_run(program))?;
     if !status.success() {
         let lines: Vec<_> = complaint.lines().map(str::trim).filter(|line| !line.starts_with(['^', '~'])).collect();
-        return Err(Error::Refused(format!("{} ({status})", lines.join(" ").trim())));
+        // In a user namespace nft cannot enlarge its socket's buffer.
+        let fix = match complaint.contains("Message too long") {
+            true => "; raise the machine's sysctls net.core.wmem_default and net.core.wmem_max",
+            false => "",
+        };
+        return Err(Error::Refused(format!("{} ({status}){fix}", lines.join(" ").trim())));
     }
     if output.len() as u64 >= MAX_OUTPUT {
         return Err(Error::Refused("it printed more than 64 MiB".into()));
@@ -74,4 +79,14 @@ async fn head(pipe: Option<impl AsyncRead + Unpin>, limit: u64) -> io::Result<St
 
 fn cannot_run(program: &Path) -> impl FnOnce(io::Error) -> Error {
     move |cause| Error::CannotRun { program: program.to_owned(), cause }
+}
+
+/// Any table, as `nft --json` prints it. Changes nothing.
+pub async fn list_as_json(program: &Path, table: &TableId, with_elements: bool) -> Result<String, Error> {
+    // nft joins its arguments and parses them as commands.
+    if !table.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte)) {
+        return Err(Error::Refused(format!("it cannot name the table {:?}", table.name)));
+    }
+    let args = ["--terse", "--json", "--numeric-protocol", "list", "table", table.family, &table.name];
+    output(program, &args[usize::from(with_elements)..]).await
 }

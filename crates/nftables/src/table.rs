@@ -55,12 +55,11 @@ impl Table {
 
     /// A table as `nft --json` lists it. The elements of named sets can be many.
     pub async fn list_as_json(&self, table: &TableId, with_elements: bool) -> Result<String, Error> {
-        // nft joins its arguments and parses them as commands.
-        if !table.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte)) {
-            return Err(Error::Refused(format!("it cannot name the table {:?}", table.name)));
-        }
-        let args = ["--terse", "--json", "--numeric-protocol", "list", "table", table.family, &table.name];
-        nft::output(&self.0.nft, &args[usize::from(with_elements)..]).await
+        nft::list_as_json(self.program(), table, with_elements).await
+    }
+
+    pub fn program(&self) -> &std::path::Path {
+        &self.0.nft
     }
 
     /// Returns the tables of others that have changed since the last call, once there are any, or `None` if events

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use coracle_host::process::Running;
+use coracle_host::process::{Running, start_time};
 use coracle_supervise::Backoff;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
 use serde::{Deserialize, Serialize};
@@ -151,10 +151,4 @@ impl Instance {
     fn process(&self) -> Option<Running> {
         self.running().filter(|process| process.pid != std::process::id())
     }
-}
-
-/// Also of a zombie, which [`Running`] does not see.
-fn start_time(pid: u32) -> Option<u64> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()
 }

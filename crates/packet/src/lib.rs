@@ -5,6 +5,8 @@
 //! side is restarted or replaced, the sockets stay bound and packets wait in them.
 
 mod control;
+#[doc(hidden)]
+pub mod fuzz;
 mod instance;
 mod keeper;
 mod launch;

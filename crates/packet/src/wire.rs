@@ -111,7 +111,7 @@ struct Outgoing {
 }
 
 #[derive(Default)]
-struct Incoming {
+pub(crate) struct Incoming {
     header: [u8; HEADER],
     payload: Vec<u8>,
     descriptor: Option<OwnedFd>,
@@ -120,7 +120,7 @@ struct Incoming {
 
 impl Incoming {
     /// Never reads past the frame's end, so a descriptor belongs to the frame that it came with.
-    fn read(&mut self, socket: &UnixStream) -> io::Result<Frame> {
+    pub fn read(&mut self, socket: &UnixStream) -> io::Result<Frame> {
         loop {
             let missing = match self.received.checked_sub(HEADER) {
                 None => &mut self.header[self.received..],

@@ -6,6 +6,8 @@
 mod agent;
 mod egress;
 mod frame;
+#[doc(hidden)]
+pub mod fuzz;
 mod nodes;
 mod server;
 pub mod session;

@@ -69,7 +69,7 @@ impl TunnelServer {
 
     fn admit(&self, mut request: Request<Incoming>) -> Response<Body> {
         let identity = request.extensions().get::<Caller>().and_then(|caller| caller.identity.as_deref());
-        let Some(node) = identity.and_then(node_name).map(str::to_owned) else {
+        let Some(node) = identity.and_then(Identity::node).map(str::to_owned) else {
             return status(StatusCode::FORBIDDEN, "only a kubelet's valid client certificate opens a tunnel");
         };
         if self.0.stop.is_cancelled() {
@@ -98,11 +98,6 @@ impl Routes for TunnelServer {
     fn handle(&self, request: Request<Incoming>) -> BoxFuture<'_, Response<Body>> {
         Box::pin(std::future::ready(self.admit(request)))
     }
-}
-
-fn node_name(identity: &Identity) -> Option<&str> {
-    let is_node = identity.groups.iter().any(|group| group == "system:nodes");
-    identity.user.strip_prefix("system:node:").filter(|name| is_node && !name.is_empty())
 }
 
 impl Registry {

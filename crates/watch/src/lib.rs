@@ -13,7 +13,7 @@ mod view;
 pub use balanced::{BALANCER_MANAGER, Balanced, Listed, POOL_LABEL};
 pub use client::{Https, api_client, api_client_expecting, describe, describe_chain, has_code, https};
 pub use feed::{Changed, Feed, Items};
-pub use node::{DNS_ANNOTATION, FLANNEL_PREFIX, Node, UNINITIALIZED_TAINT, watch_nodes};
+pub use node::{DNS_ANNOTATION, FLANNEL_PREFIX, MARKS_ANNOTATION, Node, UNINITIALIZED_TAINT, watch_nodes};
 pub use node::{INGRESS_ANNOTATION, INGRESS_OBSTACLE_ANNOTATION, INGRESS_PORTS};
 pub use pod::{Pod, watch_pods};
 pub use service::{Protocol, ServiceKind, ServicePort, ServiceSpec};

@@ -17,6 +17,8 @@ pub const DNS_ANNOTATION: &str = "coracle.io/serves-dns";
 pub const INGRESS_ANNOTATION: &str = "coracle.io/ingress-ports";
 /// Why it does not hold them all, though it should.
 pub const INGRESS_OBSTACLE_ANNOTATION: &str = "coracle.io/ingress-obstacle";
+/// `--node-label` and `--node-taint` as they were last applied.
+pub const MARKS_ANNOTATION: &str = "coracle.io/applied-marks";
 pub const INGRESS_PORTS: [u16; 2] = [80, 443];
 /// A kubelet that is told of a cloud controller registers with it.
 pub const UNINITIALIZED_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
@@ -30,6 +32,10 @@ pub struct Node {
     /// `None` until a kubelet has reported.
     pub kubelet_port: Option<u16>,
     pub boot_id: String,
+    /// The N of its kubelet's version 1.N.
+    pub kubelet_minor: Option<u16>,
+    /// It has [`MARKS_ANNOTATION`].
+    pub has_marks: bool,
     /// Why pods cannot be scheduled here yet, as Kubernetes says it. `None` when they can.
     pub not_ready: Option<String>,
     /// It has [`UNINITIALIZED_TAINT`].
@@ -79,6 +85,8 @@ impl Node {
             pod_ranges: spec.pod_cidrs.iter().flatten().filter_map(|range| range.parse().ok()).collect(),
             kubelet_port: port.and_then(|endpoint| u16::try_from(endpoint.port).ok()).filter(|port| *port != 0),
             boot_id: status.node_info.as_ref().map(|info| info.boot_id.clone()).unwrap_or_default(),
+            kubelet_minor: status.node_info.as_ref().and_then(|it| it.kubelet_version.split('.').nth(1)?.parse().ok()),
+            has_marks: annotations.contains_key(MARKS_ANNOTATION),
             not_ready: not_ready(&spec, &status),
             awaits_cloud: spec.taints.iter().flatten().any(|taint| taint.key == UNINITIALIZED_TAINT),
             has_agent: annotations.contains_key("k3s.io/hostname"),

@@ -10,6 +10,7 @@ use crate::slice::compact;
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+const NOT_FOR_THE_PROXY: [&str; 2] = ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Protocol {
@@ -80,7 +81,7 @@ pub struct ServiceSpec {
     /// Set with `sessionAffinity: ClientIP`.
     pub affinity_seconds: Option<u32>,
     pub publish_not_ready: bool,
-    /// It has the label that hands it to another service proxy.
+    /// It has a label for which kube-proxy would leave it alone.
     pub other_proxy: bool,
     /// Coracle made it.
     pub built_in: bool,
@@ -135,7 +136,7 @@ impl ServiceSpec {
             health_check_port: spec.health_check_node_port.and_then(number),
             affinity_seconds: (spec.session_affinity.as_deref() == Some("ClientIP")).then_some(timeout),
             publish_not_ready: spec.publish_not_ready_addresses.unwrap_or_default(),
-            other_proxy: labels.contains_key("service.kubernetes.io/service-proxy-name"),
+            other_proxy: NOT_FOR_THE_PROXY.iter().any(|label| labels.contains_key(*label)),
             built_in: labels.get(crate::MANAGED_BY).is_some_and(|manager| manager == crate::MANAGER),
         }
     }
@@ -147,4 +148,21 @@ fn number(port: i32) -> Option<u16> {
 
 fn addresses(texts: impl Iterator<Item = String>) -> Vec<IpAddr> {
     compact(texts.filter_map(|text| text.parse().ok()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_labels_that_kube_proxy_passes_over_count_whatever_their_value() {
+        let is_passed_over = |label: &str| {
+            let mut service = core::Service::default();
+            service.metadata.labels = Some([(label.to_owned(), String::new())].into());
+            ServiceSpec::slim(service).other_proxy
+        };
+        assert!(is_passed_over("service.kubernetes.io/headless"));
+        assert!(is_passed_over("service.kubernetes.io/service-proxy-name"));
+        assert!(!is_passed_over("app"));
+    }
 }

@@ -5,6 +5,8 @@
 mod config;
 mod device;
 mod error;
+#[doc(hidden)]
+pub mod fuzz;
 mod kernel;
 mod key;
 mod link;

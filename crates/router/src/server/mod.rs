@@ -22,7 +22,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use coracle_packet::{Control, Event};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -36,8 +35,7 @@ const REPORT_AFTER: Duration = Duration::from_secs(1);
 
 /// Returns when the supervisor has retired this process, and its connections have ended.
 pub fn serve(control: Control) -> anyhow::Result<()> {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    coracle_host::allow_many_open_files();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let work = LocalSet::new();
     // As a task, or it would be polled along with every request.
@@ -55,7 +53,7 @@ async fn follow(mut control: Control) -> io::Result<()> {
                 Event::Connected => state.counted.notify_one(),
                 Event::Message(Feed::Commit) => {
                     if state.commit(std::mem::take(&mut staged)) {
-                        release_memory();
+                        coracle_host::release_free_memory();
                     }
                     has_table = true;
                 }
@@ -76,7 +74,7 @@ async fn follow(mut control: Control) -> io::Result<()> {
                     state.counts.take();
                 }
                 if state.seats.are_empty() {
-                    release_memory();
+                    coracle_host::release_free_memory();
                 }
             }
         }
@@ -92,15 +90,6 @@ async fn follow(mut control: Control) -> io::Result<()> {
         sleep(Duration::from_millis(50)).await;
     }
     Ok(())
-}
-
-/// A replaced table, or the buffers of a rush, would otherwise stay with the process.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }
 
 /// Takes connections until it is dropped. Those that it has taken go on.

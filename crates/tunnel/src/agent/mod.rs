@@ -47,12 +47,17 @@ pub(crate) type Healths = BTreeMap<SocketAddr, Health>;
 /// The tunnels stay open until the supervisor stops, whether or not this is kept.
 #[derive(Clone)]
 pub struct Tunnels {
-    healths: watch::Receiver<Healths>,
+    pub(crate) healths: watch::Receiver<Healths>,
     board: Board,
 }
 
 impl TunnelClient {
     pub fn start(self, supervisor: &Supervisor) -> Tunnels {
+        self.start_except(None, supervisor)
+    }
+
+    /// A server's node needs no tunnel to its `own` address. A list of that alone is not an empty one.
+    pub fn start_except(self, own: Option<IpAddr>, supervisor: &Supervisor) -> Tunnels {
         let Self { servers, mut tls, node, node_addresses, kubelet, mode, cluster_ranges, client } = self;
         tls.alpn_protocols = vec![b"http/1.1".to_vec()];
         let tls = TlsConnector::from(Arc::new(tls));
@@ -60,7 +65,7 @@ impl TunnelClient {
         let answerer = Arc::new(Answerer::new(Rules { mode, kubelet, node_addresses, cluster_ranges }, pods));
         let (healths, board) = (watch::Sender::new(Healths::new()), supervisor.board().clone());
         let tunnels = Tunnels { healths: healths.subscribe(), board: board.clone() };
-        let follow = follow(servers, healths.clone(), move |server, stop| {
+        let follow = follow(servers, own, healths.clone(), move |server, stop| {
             let (tls, answerer, healths, board) = (tls.clone(), answerer.clone(), healths.clone(), board.clone());
             Keeper { server, tls, answerer, healths, board, stop }
         });
@@ -95,6 +100,7 @@ impl Tunnels {
 
 async fn follow(
     mut servers: watch::Receiver<BTreeSet<SocketAddr>>,
+    own: Option<IpAddr>,
     healths: watch::Sender<Healths>,
     keeper: impl Fn(SocketAddr, CancellationToken) -> Keeper,
 ) {
@@ -103,7 +109,7 @@ async fn follow(
         let latest = servers.borrow_and_update().clone();
         // When every server is restarting, the old addresses are the way back.
         if !latest.is_empty() {
-            listed = latest;
+            listed = latest.into_iter().filter(|server| Some(server.ip()) != own).collect();
         }
         let planned = plan(&changes.borrow_and_update(), &listed);
         for change in planned {

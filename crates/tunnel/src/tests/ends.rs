@@ -112,6 +112,17 @@ async fn an_agent_follows_the_list_past_a_hanging_server_and_keeps_the_last_when
 }
 
 #[tokio::test]
+async fn a_servers_node_gives_up_a_dead_address_when_only_its_own_is_listed() {
+    let (pki, kubelet, socket) = (Pki::new(), kubelet("127.0.0.1").await, TcpSocket::new_v4().unwrap());
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let own: std::net::SocketAddr = "127.0.0.2:6443".parse().unwrap();
+    let agent = pki.agent_on(Some(own.ip()), "a", &[socket.local_addr().unwrap()], kubelet);
+    until(|| (agent.tunnels.healths.borrow().len() == 1).then_some(())).await;
+    agent.servers.send_replace([own].into());
+    until(|| agent.tunnels.healths.borrow().is_empty().then_some(())).await;
+}
+
+#[tokio::test]
 async fn an_agent_names_what_it_waits_for_and_a_servers_stop_ends_its_tunnels() {
     let (pki, kubelet, socket) = (Pki::new(), kubelet("127.0.0.1").await, TcpSocket::new_v4().unwrap());
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();

@@ -122,6 +122,16 @@ impl Pki {
     }
 
     pub fn agent(&self, node: &str, servers: &[SocketAddr], kubelet: SocketAddr) -> Agent {
+        self.agent_on(None, node, servers, kubelet)
+    }
+
+    pub fn agent_on(
+        &self,
+        own: Option<std::net::IpAddr>,
+        node: &str,
+        servers: &[SocketAddr],
+        kubelet: SocketAddr,
+    ) -> Agent {
         let (tls, supervisor) = (self.tls(Some(&Subject::kubelet_client(node))), self.supervisor());
         let unused_api = format!("https://{}", servers[0]).parse().unwrap();
         let servers = watch::Sender::new(servers.iter().copied().collect());
@@ -135,7 +145,7 @@ impl Pki {
             cluster_ranges: Vec::new(),
             client: coracle_watch::api_client(unused_api, tls),
         };
-        Agent { servers, tunnels: client.start(&supervisor), supervisor }
+        Agent { servers, tunnels: client.start_except(own, &supervisor), supervisor }
     }
 
     pub async fn secure(&self, server: SocketAddr, who: Option<&Subject>) -> impl Stream + use<> {

@@ -2,7 +2,7 @@
 
 mod engine;
 mod gate;
-mod offload;
+pub(crate) mod offload;
 mod routes;
 mod server;
 mod tun;
