@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use coracle_config::{Args, CONTROLLER_MANAGER_PORT, EgressMode, Packaged, SCHEDULER_PORT, ServerSettings};
+use coracle_host::memory::Memory;
 use coracle_host::proxy;
 use coracle_pki::server::{Ca, Files, Leaf};
 use coracle_supervise::{Process, Tier};
@@ -13,6 +14,11 @@ use crate::Datastore;
 /// In `server/`, which is kube-apiserver's working directory: a relative path fits a socket address
 /// however long the data directory's is.
 pub const EGRESS_SOCKET: &str = "egress.sock";
+
+/// Left to itself, Go also accepts CBC with SHA-1.
+const CIPHER_SUITES: &str = "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384,\
+                             TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256,TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,\
+                             TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305,TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305";
 
 /// Final arguments: ours, with the user's laid over them.
 #[derive(Clone, Debug)]
@@ -90,7 +96,8 @@ egressSelections:
 
     fn process(&self, name: &str, program: &Path, args: &Args) -> Process {
         let direct = proxy::bypass(self.settings.network.domain.as_str(), proxy::EVERY_ADDRESS);
-        Process::new(name, program).args(args.to_command_line()).dir(self.settings.layout.server()).envs(direct)
+        let process = Process::new(name, program).args(args.to_command_line()).dir(self.settings.layout.server());
+        process.envs(direct).envs(Memory::detect().go_variables())
     }
 }
 
@@ -107,6 +114,7 @@ fn common(settings: &ServerSettings, files: &Files, address: SocketAddr, serving
         .set("secure-port", address.port())
         .set("tls-cert-file", serving.certificate.display())
         .set("tls-private-key-file", serving.key.display())
+        .set("tls-cipher-suites", CIPHER_SUITES)
         .set("profiling", false);
     if settings.logging.verbosity > 0 {
         args.set("v", settings.logging.verbosity);
@@ -184,9 +192,11 @@ fn sets_anonymous(authentication_config: &Path) -> bool {
 /// What the controller manager and the scheduler share.
 fn delegating(settings: &ServerSettings, files: &Files, port: u16, serving: Leaf, client: Leaf, elect: bool) -> Args {
     let mut args = common(settings, files, SocketAddr::new(settings.network.loopback(), port), serving);
-    for flag in ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"] {
+    for flag in ["kubeconfig", "authorization-kubeconfig"] {
         args.set(flag, files.kubeconfig(client).display());
     }
+    // The program's first request uses this. The gateway holds it until the API is ready, so both can load at once.
+    args.set("authentication-kubeconfig", files.gateway_kubeconfig(client).display());
     // With its default of 20 requests a second the controller manager spends 5 s of its start waiting
     // for itself. kube-apiserver's own priority and fairness still protects it.
     args.set("leader-elect", elect).set("kube-api-qps", 500).set("kube-api-burst", 1000);

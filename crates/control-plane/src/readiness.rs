@@ -48,6 +48,16 @@ pub fn follow_readiness(
     seen
 }
 
+/// Returns once kube-apiserver has loaded and answers at all. It then idles for a second before it makes its roles.
+pub async fn first_answer(address: SocketAddr, tls: ClientConfig) {
+    let (client, mut backoff) = (coracle_watch::https(tls), PROBE);
+    let Ok(uri) = format!("https://{address}/livez/ping").parse() else { return };
+    while !tokio::time::timeout(PROBE_TIMEOUT, client.get(Clone::clone(&uri))).await.is_ok_and(|answer| answer.is_ok())
+    {
+        backoff.sleep().await;
+    }
+}
+
 /// For a server without an API: true once `/readyz` has passed behind the balancer at `address`.
 pub fn follow_remote_readiness(
     supervisor: &Supervisor,

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use crate::cluster::Cluster;
 
-const KEY: &str = "k3s/apiaddresses";
+pub const KEY: &str = "k3s/apiaddresses";
 
 type Addresses = BTreeSet<SocketAddr>;
 

@@ -27,6 +27,8 @@ pub struct Config {
     pub node: String,
     /// Where other servers reach this member.
     pub address: IpAddr,
+    /// The hosts in `--server`, which may lead to members that have moved.
+    pub leads: Vec<String>,
     pub loopback: IpAddr,
     pub expose_metrics: bool,
     pub extra: ExtraArgs,
@@ -68,6 +70,7 @@ impl Config {
         Process::new("etcd", &self.etcd)
             .args(self.arguments(name, origin).to_command_line())
             .envs(direct.map(|variable| (variable.to_owned(), "".into())))
+            .envs(coracle_host::memory::Memory::detect().go_variables())
             .tier(Tier::Storage)
     }
 
@@ -78,6 +81,8 @@ impl Config {
         };
         members.extend(self.peer_urls().iter().map(|url| format!("{name}={url}")));
         let mut args = self.listeners();
+        // Without it, a cluster founded at the address of a former one has that one's id, and takes its members' word.
+        args.set("initial-cluster-token", name);
         args.set("name", name)
             .set("data-dir", self.home.data.display())
             .set("initial-cluster", members.join(","))

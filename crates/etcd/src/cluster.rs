@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub use coracle_etcd_api::Member;
+use coracle_etcd_api::alarm_request::AlarmAction;
 use coracle_etcd_api::client::{Access, describe};
 use coracle_etcd_api::cluster_client::ClusterClient;
 use coracle_etcd_api::kv_client::KvClient;
 use coracle_etcd_api::maintenance_client::MaintenanceClient;
 use coracle_etcd_api::{
-    DeleteRangeRequest, MemberAddRequest, MemberAddResponse, MemberListRequest, MemberPromoteRequest,
-    MemberRemoveRequest, MoveLeaderRequest, PutRequest, RangeRequest, RangeResponse, StatusRequest, StatusResponse,
+    AlarmRequest, AlarmType, CompactionRequest, DefragmentRequest, DeleteRangeRequest, MemberAddRequest,
+    MemberAddResponse, MemberListRequest, MemberPromoteRequest, MemberRemoveRequest, MoveLeaderRequest, PutRequest,
+    RangeRequest, RangeResponse, StatusRequest, StatusResponse,
 };
 use tonic::transport::Channel;
 
@@ -32,8 +34,11 @@ pub(crate) struct Roll {
 
 impl Roll {
     pub(crate) fn known_to(&self, member_id: u64) -> Known {
-        let others = voter_urls(self.members.iter().filter(|member| member.id != member_id));
-        Known { cluster_id: self.cluster_id, member_id, others }
+        let (own, others): (Vec<_>, Vec<_>) = self.members.iter().partition(|member| member.id == member_id);
+        let listed_at = own.iter().flat_map(|member| member.peer_ur_ls.clone()).collect();
+        let other_nodes =
+            others.iter().filter_map(|member| crate::home::node_of(&member.name)).map(Into::into).collect();
+        Known { cluster_id: self.cluster_id, member_id, others: voter_urls(others), listed_at, other_nodes }
     }
 }
 
@@ -92,6 +97,27 @@ impl Cluster {
 
     pub(crate) async fn move_leader(&self, target_id: u64) -> Result<(), String> {
         answer(MaintenanceClient::new(self.0.clone()).move_leader(MoveLeaderRequest { target_id })).await.map(drop)
+    }
+
+    /// Returns when the older revisions are gone from the file.
+    pub(crate) async fn compact(&self, revision: i64) -> Result<(), String> {
+        match answer(self.keys().compact(CompactionRequest { revision, physical: true })).await {
+            Err(cause) if !cause.contains("has been compacted") => Err(cause),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn defragment(&self) -> Result<(), String> {
+        answer(MaintenanceClient::new(self.0.clone()).defragment(DefragmentRequest {})).await.map(drop)
+    }
+
+    pub(crate) async fn clear_space_alarms(&self) -> Result<(), String> {
+        let (mut client, alarm) = (MaintenanceClient::new(self.0.clone()), AlarmType::Nospace.into());
+        let request = |action: AlarmAction, member_id| AlarmRequest { action: action.into(), member_id, alarm };
+        for raised in answer(client.alarm(request(AlarmAction::Get, 0))).await?.alarms {
+            answer(client.alarm(request(AlarmAction::Deactivate, raised.member_id))).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn range(&self, key: &str, range_end: &str) -> Result<RangeResponse, String> {

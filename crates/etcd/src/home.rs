@@ -17,6 +17,12 @@ pub(crate) struct Known {
     pub(crate) member_id: u64,
     /// Client URLs of the voters on other servers.
     pub(crate) others: Vec<String>,
+    /// This member's peer URLs, as the cluster has them.
+    #[serde(default)]
+    pub(crate) listed_at: Vec<String>,
+    /// The nodes that the other members are named after.
+    #[serde(default)]
+    pub(crate) other_nodes: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,14 +43,19 @@ impl Home {
         Self { data: layout.etcd_data(), known: layout.server_db().join("etcd-members.json") }
     }
 
-    /// Whether etcd would restart as the member that it was.
+    /// Whether etcd would restart as the member that it was, or found a cluster from a seed.
     pub fn is_member(&self) -> bool {
-        self.data.join("member/wal").exists()
+        self.data.join("member/wal").exists() || self.is_seeded()
     }
 
     /// Also true of a first start that was cut short, and of a damaged directory.
     pub fn has_data(&self) -> bool {
         self.data.join("member").exists()
+    }
+
+    /// Client URLs of the voters on other servers, as last known.
+    pub fn others(&self) -> Vec<String> {
+        self.known().others
     }
 
     pub fn knows_others(&self) -> bool {
@@ -64,9 +75,18 @@ impl Home {
         Ok(name)
     }
 
-    pub(crate) fn set_aside(&self) -> io::Result<PathBuf> {
+    /// For data that is no longer used.
+    pub(crate) fn free_place(&self) -> PathBuf {
         let (time, salt) = (coracle_pki::clock::now().unix_timestamp(), coracle_pki::random_hex::<2>());
-        let aside = self.data.with_file_name(format!("etcd-old-{time}-{salt}"));
+        self.data.with_file_name(format!("etcd-old-{time}-{salt}"))
+    }
+
+    pub(crate) fn forget(&self) -> io::Result<()> {
+        fs::remove(&self.known)
+    }
+
+    pub(crate) fn set_aside(&self) -> io::Result<PathBuf> {
+        let aside = self.free_place();
         std::fs::rename(&self.data, &aside).map_err(|error| fs::context("move", &self.data, error))?;
         Ok(aside)
     }
@@ -112,7 +132,7 @@ mod tests {
         let json = r#"{"version":1,"clusterId":18446744073709551615,"memberId":2,"others":["https://192.0.2.1:2379"]}"#;
         fs::write_atomic(&home.known, json, 0o600).unwrap();
         let others = vec!["https://192.0.2.1:2379".to_owned()];
-        assert_eq!(home.known(), Known { cluster_id: u64::MAX, member_id: 2, others });
+        assert_eq!(home.known(), Known { cluster_id: u64::MAX, member_id: 2, others, ..Known::default() });
         fs::write_atomic(&home.known, &json[..30], 0o600).unwrap();
         assert!(!home.knows_others());
     }

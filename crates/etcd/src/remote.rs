@@ -26,11 +26,23 @@ pub fn start_balancer(
     introduced: Vec<String>,
     supervisor: &Supervisor,
 ) -> io::Result<()> {
+    start_balancer_via(Vec::new(), home, files, loopback, introduced, supervisor)
+}
+
+/// As [`start_balancer`]. `fallback`, each as `HOST:PORT`, is tried while no voter answers, as after all have moved.
+pub fn start_balancer_via(
+    fallback: Vec<String>,
+    home: Home,
+    files: &Files,
+    loopback: IpAddr,
+    introduced: Vec<String>,
+    supervisor: &Supervisor,
+) -> io::Result<()> {
     let address = SocketAddr::new(loopback, ETCD_CLIENT_PORT);
     let listener = coracle_host::ports::listen(address)
         .map_err(|error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}")))?;
     let voters = if introduced.is_empty() { home.known().others } else { introduced };
-    let (listed, servers) = watch::channel(as_servers(&voters));
+    let (listed, servers) = watch::channel(Servers { fallback, ..as_servers(&voters) });
     let probe = HasLeader { files: files.clone(), kept: Mutex::default() };
     Balancer::start(supervisor, "etcd balancer", listener, servers, Arc::new(probe));
     let cluster = Cluster::at(&local_access(files, loopback));

@@ -5,10 +5,12 @@
 //! which members have had one; that also catches a deletion which happened while nobody watched.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use coracle_watch::Items;
 use tokio::net::TcpStream;
+use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::Member;
@@ -16,6 +18,7 @@ use crate::cluster::Cluster;
 use crate::home::node_of;
 use crate::member::POLL;
 use crate::nodes::{self, Marks};
+use crate::space::Space;
 
 /// A learner keeps all other servers from joining. It may be this long without listening,
 const LEARNER_SILENCE: Duration = Duration::from_secs(20);
@@ -55,6 +58,7 @@ pub(crate) struct Chores {
     pub(crate) id: u64,
     pub(crate) client: kube::Client,
     pub(crate) nodes: Marks,
+    pub(crate) space: Arc<Mutex<Space>>,
 }
 
 struct Learner {
@@ -68,7 +72,11 @@ impl Chores {
         let mut learner = None;
         loop {
             // A member that does not answer leads nobody, and `status` shows why.
-            if self.cluster.status().await.is_ok_and(|status| status.leader == self.id) {
+            let status = self.cluster.status().await.ok();
+            if let Some(status) = &status {
+                self.space.lock().await.tend(&self.cluster, status).await;
+            }
+            if status.is_some_and(|status| status.leader == self.id) {
                 let members = self.cluster.roll().await?.members;
                 learner = self.watch_learner(&members, learner).await?;
                 self.follow_nodes(&members).await?;

@@ -52,7 +52,7 @@ pub enum BootstrapError {
 
     #[error(
         "--secrets-encryption is true here, but this cluster was made without it, and its other servers could not \
-         read what this one wrote; leave it out"
+         read what this one wrote; leave it out, and run `coracle secrets-encrypt enable`"
     )]
     Unencrypted,
 }
@@ -154,7 +154,7 @@ impl Bootstrapper {
     /// Of the two files that hold it one may be damaged, so one that `opens` the datastore comes first.
     fn known_password(&self, data: &Bootstrap, opens: impl Fn(&str) -> bool) -> Option<String> {
         let from_token_file = || {
-            let token: Token = std::fs::read_to_string(self.files.token()).ok()?.parse().ok()?;
+            let token: Token = coracle_config::read_text(&self.files.token()).ok()?.parse().ok()?;
             token.password().map(str::to_owned)
         };
         let on_disk = [from_token_file(), data.passwd().map(|passwd| passwd.server)].into_iter().flatten();

@@ -2,10 +2,7 @@
 
 use coracle_etcd_api::client::{changed, describe};
 use coracle_etcd_api::kv_client::KvClient;
-use coracle_etcd_api::{
-    Compare, DeleteRangeRequest, KeyValue, PutRequest, RangeRequest, RangeResponse, RequestOp, TxnRequest, compare,
-    request_op,
-};
+use coracle_etcd_api::{KeyValue, RangeRequest, RangeResponse, TxnRequest};
 use coracle_pki::bootstrap::KEY_PREFIX;
 use coracle_supervise::{Backoff, Supervisor};
 use tonic::transport::Channel;
@@ -40,14 +37,12 @@ impl Shelf {
 
     /// False if the key is no longer at `revision`.
     pub(super) async fn put(&self, key: &str, revision: i64, value: Vec<u8>) -> bool {
-        let put = PutRequest { key: key.to_owned().into(), value: value.into(), ..Default::default() };
-        self.if_unchanged(key.as_bytes(), revision, request_op::Request::RequestPut(put)).await
+        self.txn(TxnRequest::put_if_unchanged(key.as_bytes(), revision, value)).await
     }
 
     /// Unless it has changed.
     pub(super) async fn delete(&self, entry: &KeyValue) {
-        let delete = DeleteRangeRequest { key: entry.key.clone(), ..Default::default() };
-        self.if_unchanged(&entry.key, entry.mod_revision, request_op::Request::RequestDeleteRange(delete)).await;
+        self.txn(TxnRequest::delete_if_unchanged(&entry.key, entry.mod_revision)).await;
     }
 
     /// First servers with different tokens write different keys, and both succeed. The later one withdraws.
@@ -63,18 +58,7 @@ impl Shelf {
         self.insist(|| async { KvClient::new(self.channel.clone()).range(request.clone()).await }).await
     }
 
-    async fn if_unchanged(&self, key: &[u8], revision: i64, change: request_op::Request) -> bool {
-        let read = request_op::Request::RequestRange(RangeRequest { key: key.to_vec().into(), ..Default::default() });
-        let request = TxnRequest {
-            compare: vec![Compare {
-                key: key.to_vec().into(),
-                target: compare::CompareTarget::Mod.into(),
-                target_union: Some(compare::TargetUnion::ModRevision(revision)),
-                ..Default::default()
-            }],
-            success: vec![RequestOp { request: Some(change) }],
-            failure: (revision != 0).then_some(RequestOp { request: Some(read) }).into_iter().collect(),
-        };
+    async fn txn(&self, request: TxnRequest) -> bool {
         self.insist(|| async { KvClient::new(self.channel.clone()).txn(request.clone()).await }).await.succeeded
     }
 
