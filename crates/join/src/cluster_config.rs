@@ -52,11 +52,16 @@ pub struct ClusterConfig {
     disable_load_balancer: bool,
     encrypt_secrets: bool,
     encrypt_provider: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub system_default_registry: String,
     /// These are ours alone; k3s passes over keys that it does not know.
     cloud_controller_turned_off: Option<bool>,
     certificate_lifetime_seconds: Option<u64>,
     #[serde(rename = "BuiltInDNS", skip_serializing_if = "Option::is_none")]
     built_in_dns: Option<bool>,
+    /// The newest minor that any server had run when this one started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes_minor: Option<coracle_components::Minor>,
 }
 
 impl ClusterConfig {
@@ -90,6 +95,7 @@ impl ClusterConfig {
             disable_load_balancer: disabled.packaged.contains(&Packaged::Servicelb),
             encrypt_secrets: encryption.is_some(),
             encrypt_provider: encryption.unwrap_or_default().to_string(),
+            system_default_registry: settings.system_default_registry.clone().unwrap_or_default(),
             certificate_lifetime_seconds: Some(settings.certificate_lifetime.as_secs()),
             ..Self::default()
         }

@@ -70,6 +70,11 @@ impl NodeFiles {
         self.dir.join("membership.json")
     }
 
+    /// The hash of a token that led to the present CAs through a rotation.
+    pub(crate) fn former_hash(&self) -> PathBuf {
+        self.dir.join("former-ca-hash")
+    }
+
     pub fn remembered_servers(&self) -> PathBuf {
         self.dir.join("k3s-agent-load-balancer.json")
     }

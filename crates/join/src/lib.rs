@@ -6,6 +6,7 @@ mod cluster_config;
 mod files;
 mod identity;
 mod routes;
+mod standing;
 pub mod tokens;
 
 pub use approver::approve_kubelets;
@@ -13,7 +14,8 @@ pub use client::{Certified, Enrolment, Found, JoinError, Membership, Peer};
 pub use cluster_config::ClusterConfig;
 pub use files::{NodeFiles, NodeLeaf};
 pub use identity::NodeIdentity;
-pub use routes::{EtcdMember, JoinRoutes, NodePasswords, Reserved, ServerSide};
+pub use routes::{EtcdMember, JoinRoutes, NodePasswords, Registrations, Reserved, ServerSide, TaintChange};
+pub use standing::{Holdings, News, STANDING_PATH, Standing, await_news};
 
 const PREFIX: &str = "/v1-k3s/";
 const NAME_HEADER: &str = "k3s-node-name";

@@ -30,12 +30,11 @@ pub(super) fn due(leaf: &Certificate, lifetime: Lifetime) -> OffsetDateTime {
 pub(super) fn store(contact: &Contact, pair: &Pair, reply: &[u8]) -> Result<Certificate, JoinError> {
     let chain = Chain::parse(reply).map_err(|error| nonsense(&contact.server, "certificate", error))?;
     // An older server passes over our request, and sends a key of its own choosing.
-    let key = Key::parse(reply).or_else(|_| Key::load_or_create(&pair.key))?;
+    let key = Key::parse(reply).or_else(|_| pair.wanted_key())?;
     if chain.first().key != key.public() {
         return Err(nonsense(&contact.server, "certificate", "it is for another key"));
     }
-    fs::write_if_changed(&pair.key, key.pem(), 0o600)?;
-    fs::write_atomic(&pair.certificate, chain.pem(), 0o600)?;
+    pair.replace(&chain.pem(), &key)?;
     Ok(chain.first().clone())
 }
 
@@ -68,6 +67,9 @@ impl Refresh<'_> {
             };
             dues.push(due(&current, lifetime));
         }
+        if let Some(hash) = contact.ca_hash().filter(|_| servers.certificates().len() > 1) {
+            fs::write_if_changed(&self.files.former_hash(), hash.to_string(), 0o600)?;
+        }
         replaced |= fs::write_if_changed(&self.files.server_ca(), &server_ca, 0o600)?;
         replaced |= fs::write_if_changed(&self.files.client_ca(), &client_ca, 0o600)?;
         Ok(Certified { due: dues.into_iter().min().unwrap_or_else(clock::now), replaced })
@@ -75,11 +77,11 @@ impl Refresh<'_> {
 
     fn good_leaf(&self, leaf: NodeLeaf, issuers: &Chain, lifetime: Lifetime) -> Result<Option<Certificate>, JoinError> {
         let (pair, subject) = (self.files.leaf(leaf), leaf.subject(self.identity.name.as_str(), self.addresses));
-        let key = Key::load_or_create(&pair.key)?.public();
+        let key = pair.wanted_key()?.public();
         let present = Chain::load(&pair.certificate).ok().map(|chain| chain.first().clone());
-        Ok(present.filter(|present| {
-            subject.reason_to_issue(present, &key, issuers.certificates(), lifetime, clock::now()).is_none()
-        }))
+        // The rest of the bundle may be predecessors, whose leaves end with their retirement.
+        let signer = std::slice::from_ref(issuers.first());
+        Ok(present.filter(|present| subject.reason_to_issue(present, &key, signer, lifetime, clock::now()).is_none()))
     }
 
     async fn request(&self, leaf: NodeLeaf) -> Result<Bytes, JoinError> {
@@ -104,6 +106,6 @@ impl Refresh<'_> {
                 head.header(NAME_HEADER, self.identity.name.as_str()).header(PASSWORD_HEADER, &self.identity.password);
             head = head.header(ADDRESS_HEADER, addresses.join(","));
         }
-        contact.send(head, Key::load_or_create(&self.files.leaf(leaf).key)?.request()?).await
+        contact.send(head, self.files.leaf(leaf).wanted_key()?.request()?).await
     }
 }

@@ -17,6 +17,8 @@ use super::JoinError;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_REPLY: usize = 1 << 20;
+/// The same two, for work such as sending a snapshot to S3 or listing thousands.
+const LONG_WORK: (Duration, usize) = (Duration::from_hours(1), 64 << 20);
 
 /// Whom to believe, and who to be.
 #[derive(Clone)]
@@ -94,10 +96,15 @@ impl Contact {
         send(&self.client, &self.server, request, body).await
     }
 
+    pub(super) async fn send_patiently(&self, request: request::Builder, body: Vec<u8>) -> Result<Bytes, JoinError> {
+        send_within(&self.client, &self.server, request, body, LONG_WORK).await.map_err(|error| self.explain(error))
+    }
+
     /// Turns a bare refusal into what it means for this kind of token.
     pub(super) fn explain(&self, error: JoinError) -> JoinError {
         let (server, rejected) = (self.server.clone(), error.has_status(StatusCode::UNAUTHORIZED));
         match self.credential() {
+            _ if error.is_revocation() => error,
             Some(Credential::Password(_)) if rejected => JoinError::WrongToken {
                 server,
                 file: if self.access.user == "server" { "token" } else { "agent-token" },
@@ -106,6 +113,10 @@ impl Contact {
             None if rejected => JoinError::NeedsToken { server },
             _ => error,
         }
+    }
+
+    pub(super) fn ca_hash(&self) -> Option<&coracle_pki::CaHash> {
+        self.access.token.as_ref()?.ca_hash.as_ref()
     }
 
     fn credential(&self) -> Option<&Credential> {
@@ -127,11 +138,21 @@ async fn send(
     request: request::Builder,
     body: Vec<u8>,
 ) -> Result<Bytes, JoinError> {
+    send_within(client, server, request, body, (TIMEOUT, LARGEST_REPLY)).await
+}
+
+async fn send_within(
+    client: &Https,
+    server: &ServerUrl,
+    request: request::Builder,
+    body: Vec<u8>,
+    (patience, largest_reply): (Duration, usize),
+) -> Result<Bytes, JoinError> {
     let exchange = async {
         let request = request.body(Full::from(body)).map_err(|error| JoinError::from_transport(server, &error))?;
         let response = client.request(request).await.map_err(|error| JoinError::from_transport(server, &error))?;
         let status = response.status();
-        let body = Limited::new(response.into_body(), LARGEST_REPLY).collect().await;
+        let body = Limited::new(response.into_body(), largest_reply).collect().await;
         let body = body.map_err(|error| JoinError::from_transport(server, &*error))?.to_bytes();
         if status.is_success() {
             Ok(body)
@@ -140,8 +161,8 @@ async fn send(
         }
     };
     let silent =
-        || JoinError::Unreachable { server: server.clone(), cause: format!("no answer in {} s", TIMEOUT.as_secs()) };
-    tokio::time::timeout(TIMEOUT, exchange).await.map_err(|_| silent())?
+        || JoinError::Unreachable { server: server.clone(), cause: format!("no answer in {} s", patience.as_secs()) };
+    tokio::time::timeout(patience, exchange).await.map_err(|_| silent())?
 }
 
 /// The message of a `Status`, or the start of whatever else came, made safe to print.

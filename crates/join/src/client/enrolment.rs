@@ -71,7 +71,7 @@ impl Enrolment {
         outcome.unwrap_or_else(|_| Err(JoinError::TimedOut { seconds: limit.as_secs(), causes: wait.cause() }))
     }
 
-    async fn qualify(&self, server: ServerUrl) -> Result<(Contact, Membership), JoinError> {
+    pub(super) async fn qualify(&self, server: ServerUrl) -> Result<(Contact, Membership), JoinError> {
         // With no hash to go by, the CA of the first join is the one to trust from then on.
         let unpinned = self.token.as_ref().is_none_or(|token| token.ca_hash.is_none());
         let stored = || std::fs::read(self.files.server_ca()).ok().filter(|_| unpinned);
@@ -81,11 +81,18 @@ impl Enrolment {
             None => self.remembered().is_some_and(|membership| membership.config.is_none()),
         };
         let access = Access { token: self.token.clone(), roots, user: "node", identity: self.own_certificate() };
-        let contact = Contact::open(&server, &access).await?;
+        let mut contact = self.open(&server, access).await?;
         if may_be_plain {
             plain::qualify(&contact).await?;
         }
-        let config = match contact.get_json("/v1-k3s/config", "configuration").await {
+        let mut config = contact.get_json("/v1-k3s/config", "configuration").await;
+        if config.as_ref().is_err_and(JoinError::is_revocation) {
+            // A thief has only the key. This machine also has the token and its node password.
+            self.files.leaf(NodeLeaf::KubeletClient).order_new_key()?;
+            contact = contact.without_certificate()?;
+            config = contact.get_json("/v1-k3s/config", "configuration").await;
+        }
+        let config = match config {
             // kube-apiserver has no such path, and does not let a node ask for it.
             Err(error)
                 if may_be_plain
@@ -99,6 +106,22 @@ impl Enrolment {
             other => Some(other?),
         };
         Ok((contact, Membership { server, config }))
+    }
+
+    /// Once the CA that the token names is retired, its successors stand in for it, if this node has followed them.
+    async fn open(&self, server: &ServerUrl, mut access: Access) -> Result<Contact, JoinError> {
+        let outcome = Contact::open(server, &access).await;
+        if !matches!(outcome, Err(JoinError::OtherCluster { .. })) {
+            return outcome;
+        }
+        let hash = access.token.as_mut().and_then(|token| token.ca_hash.take()).map(|hash| hash.to_string());
+        match std::fs::read(self.files.server_ca()) {
+            Ok(roots) if std::fs::read_to_string(self.files.former_hash()).ok() == hash => {
+                access.roots.get_or_insert(roots);
+                Contact::open(server, &access).await
+            }
+            _ => outcome,
+        }
     }
 
     async fn admit(&self, contact: &Contact, membership: Membership, addresses: &[IpAddr]) -> Result<Found, JoinError> {

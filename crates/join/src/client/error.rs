@@ -111,6 +111,10 @@ impl JoinError {
             || self.has_status(StatusCode::SERVICE_UNAVAILABLE)
     }
 
+    pub(super) fn is_revocation(&self) -> bool {
+        matches!(self, Self::Refused { message, .. } if message == coracle_pki::revocation::REFUSAL)
+    }
+
     pub(super) fn has_status(&self, wanted: StatusCode) -> bool {
         matches!(self, Self::Refused { status, .. } if *status == wanted)
     }

@@ -25,7 +25,7 @@ struct Stored {
 
 impl Membership {
     /// A file that cannot be used only means waiting for a server, which writes it anew.
-    pub(super) fn load(files: &NodeFiles) -> Option<Self> {
+    pub fn load(files: &NodeFiles) -> Option<Self> {
         Self::parse(&std::fs::read(files.membership()).ok()?)
     }
 

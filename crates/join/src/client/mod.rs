@@ -8,6 +8,7 @@ mod membership;
 mod peer;
 mod plain;
 mod race;
+mod versions;
 
 pub use certificates::Certified;
 pub use enrolment::{Enrolment, Found};

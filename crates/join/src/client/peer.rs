@@ -53,6 +53,12 @@ impl Peer {
         self.as_agent().await?.get_json("/v1-k3s/config", "configuration").await
     }
 
+    /// `None` if it does not tell.
+    pub async fn versions(&self) -> Result<Option<coracle_components::skew::Survey>, JoinError> {
+        let agent = self.as_agent().await?;
+        super::versions::ask(&agent, Some(&agent.get_json("/v1-k3s/config", "configuration").await?)).await
+    }
+
     /// Fails if another machine has this name. A server admits its own node unasked, so it has to ask before it joins.
     pub async fn check_name(&self, identity: &NodeIdentity) -> Result<(), JoinError> {
         let agent = self.as_agent().await?;
@@ -81,6 +87,26 @@ impl Peer {
 
     pub async fn etcd_members(&self) -> Result<Vec<EtcdMember>, JoinError> {
         Ok(self.0.get_json::<Members>("/db/info", "list of members").await?.members)
+    }
+
+    /// Has the server save, list, prune or delete snapshots.
+    pub async fn snapshots(&self, request: &serde_json::Value) -> Result<serde_json::Value, JoinError> {
+        let reply = self.0.send_patiently(self.0.request(Method::POST, "/db/snapshot"), request.to_string().into());
+        serde_json::from_slice(&reply.await?).map_err(|error| nonsense(self.server(), "answer about snapshots", error))
+    }
+
+    /// Calls a route below `/v1-k3s/cert/`.
+    pub async fn certificates(&self, method: Method, route: &str, body: Vec<u8>) -> Result<bytes::Bytes, JoinError> {
+        self.0.send_patiently(self.0.request(method, &format!("/v1-k3s/cert/{route}")), body).await
+    }
+
+    pub async fn encryption_status<T: serde::de::DeserializeOwned>(&self) -> Result<T, JoinError> {
+        self.0.get_json("/v1-k3s/encrypt/status", "status of its encryption").await
+    }
+
+    pub async fn configure_encryption(&self, json: Vec<u8>) -> Result<(), JoinError> {
+        let reply = self.0.send(self.0.request(Method::PUT, "/v1-k3s/encrypt/config"), json).await;
+        reply.map(drop).map_err(|error| self.0.explain(error))
     }
 
     /// `None` lets the server choose.

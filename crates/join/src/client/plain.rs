@@ -39,7 +39,7 @@ pub(super) async fn refresh(
     files: &NodeFiles,
 ) -> Result<Certified, JoinError> {
     let (pair, subject) = (files.leaf(NodeLeaf::KubeletClient), Subject::kubelet_client(identity.name.as_str()));
-    let key = Key::load_or_create(&pair.key)?;
+    let key = pair.wanted_key()?;
     let present = Chain::load(&pair.certificate).ok().map(|chain| chain.first().clone());
     let is_good = |leaf: &&Certificate| {
         leaf.common_name == subject.common_name

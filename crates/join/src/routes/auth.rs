@@ -9,8 +9,13 @@ use http::header::AUTHORIZATION;
 use http::{StatusCode, request};
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec};
 use kube::Api;
+use tokio::sync::Semaphore;
 
 use super::{JoinRoutes, Refusal};
+
+/// Anyone can cause a review, and each takes a connection to kube-apiserver.
+const REVIEWS_AT_ONCE: usize = 64;
+static REVIEW_TURNS: Semaphore = Semaphore::const_new(REVIEWS_AT_ONCE);
 
 #[derive(Clone, Copy)]
 pub(super) enum Audience {
@@ -37,8 +42,7 @@ pub(super) fn certified(head: &request::Parts) -> Option<&Identity> {
 
 /// The node whose kubelet certificate the caller presented.
 pub(super) fn certified_node(head: &request::Parts) -> Option<&str> {
-    let identity = certified(head).filter(|identity| identity.groups.iter().any(|group| group == "system:nodes"))?;
-    identity.user.strip_prefix("system:node:")
+    certified(head)?.node()
 }
 
 impl JoinRoutes {
@@ -80,9 +84,37 @@ impl JoinRoutes {
         if !*self.api_ready.borrow() {
             return Err(Refusal::api_not_ready());
         }
-        let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
-        let review = TokenReview { spec, ..Default::default() };
-        let status = Api::all(self.api.clone()).create(&Default::default(), &review).await?.status.unwrap_or_default();
-        Ok((status.authenticated == Some(true)).then(|| status.user.and_then(|user| user.groups).unwrap_or_default()))
+        review(self.api.clone(), token).await
+    }
+}
+
+async fn review(api: kube::Client, token: &str) -> Result<Option<Vec<String>>, Refusal> {
+    let _turn = REVIEW_TURNS.acquire().await;
+    let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: None };
+    let review = TokenReview { spec, ..Default::default() };
+    let status = Api::all(api).create(&Default::default(), &review).await?.status.unwrap_or_default();
+    Ok((status.authenticated == Some(true)).then(|| status.user.and_then(|user| user.groups).unwrap_or_default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_of_wrong_tokens_reaches_kube_apiserver_a_few_at_a_time() {
+        static RUNNING: AtomicUsize = AtomicUsize::new(0);
+        let api = tower::service_fn(|_: http::Request<kube::client::Body>| async {
+            assert!(RUNNING.fetch_add(1, SeqCst) < REVIEWS_AT_ONCE);
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            RUNNING.fetch_sub(1, SeqCst);
+            let refusal = serde_json::to_vec(&TokenReview::default()).unwrap();
+            Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(refusal)))
+        });
+        let api = kube::Client::new(api, "default");
+        let answers = futures::future::join_all((0..200).map(|_| review(api.clone(), "wrong"))).await;
+        assert!(answers.into_iter().all(|groups| groups.unwrap().is_none()));
     }
 }

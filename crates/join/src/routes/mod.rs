@@ -5,6 +5,7 @@ mod certificates;
 mod hashing;
 mod passwords;
 mod servers;
+mod taints;
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -24,6 +25,7 @@ use hyper::body::Incoming;
 pub use passwords::NodePasswords;
 pub(crate) use passwords::reserve;
 pub use servers::{EtcdMember, ServerSide};
+pub use taints::{Registrations, TaintChange};
 use tokio::sync::watch;
 
 use crate::{ClusterConfig, NodeLeaf, PREFIX};
@@ -42,6 +44,7 @@ pub struct JoinRoutes {
     pub api_ready: watch::Receiver<bool>,
     pub api_servers: watch::Receiver<BTreeSet<SocketAddr>>,
     pub servers: Arc<dyn ServerSide>,
+    pub registrations: Registrations,
 }
 
 /// A failure, on its way to becoming a `Status`.
@@ -106,8 +109,12 @@ impl JoinRoutes {
         if let Some(leaf) = NodeLeaf::ALL.into_iter().find(|leaf| name.strip_suffix(".crt") == Some(leaf.stem())) {
             return self.certificate(leaf, &head, body).await.map(text);
         }
+        if name == "taints" {
+            return Ok(json(&self.taints(&head, &body).await?));
+        }
         only_reads(&head)?;
         match name {
+            "versions" => Ok(json(&self.servers.versions().await.map_err(Refusal::unavailable)?)),
             "config" => Ok(json(&self.config)),
             "client-ca.crt" => Ok(bundle(Ca::Client)),
             "server-ca.crt" => Ok(bundle(Ca::Server)),
@@ -119,7 +126,7 @@ impl JoinRoutes {
     }
 }
 
-async fn read(body: Incoming) -> Result<Bytes, Refusal> {
+async fn read(body: impl hyper::body::Body<Error: Into<coracle_gateway::BoxError>>) -> Result<Bytes, Refusal> {
     match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, LARGEST_BODY).collect()).await {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
         _ => Err(Refusal::bad_request(format!("send the request's body at once, in at most {LARGEST_BODY} bytes"))),
@@ -145,4 +152,28 @@ fn reply(kind: &'static str, content: impl Into<Bytes>) -> Response<Body> {
     let mut response = Response::new(body::full(content));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     response
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::StreamExt;
+    use http_body_util::StreamBody;
+    use hyper::body::Frame;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_or_endless_body_is_refused() {
+        for (bytes, pause, within) in
+            [(1, Duration::from_secs(3), BODY_TIMEOUT), (1024, Duration::ZERO, Duration::ZERO)]
+        {
+            let chunks = futures::stream::repeat(Bytes::from(vec![0; bytes])).then(move |chunk| async move {
+                tokio::time::sleep(pause).await;
+                Ok::<_, std::convert::Infallible>(Frame::data(chunk))
+            });
+            let began = tokio::time::Instant::now();
+            assert_eq!(read(StreamBody::new(chunks)).await.unwrap_err().0, StatusCode::BAD_REQUEST);
+            assert_eq!(began.elapsed().as_secs(), within.as_secs());
+        }
+    }
 }

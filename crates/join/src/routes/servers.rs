@@ -10,7 +10,10 @@ use super::{JoinRoutes, Refusal, json, only_reads, reply};
 
 const BOOTSTRAP: &str = "/v1-k3s/server-bootstrap";
 const TOKEN: &str = "/v1-k3s/token";
+const ENCRYPTION_STATUS: &str = "/v1-k3s/encrypt/status";
+const ENCRYPTION_CONFIG: &str = "/v1-k3s/encrypt/config";
 const MEMBERS: &str = "/db/info";
+const SNAPSHOTS: &str = "/db/snapshot";
 
 /// What the server role does for these routes. An error's text reaches the caller.
 pub trait ServerSide: Send + Sync + 'static {
@@ -19,6 +22,25 @@ pub trait ServerSide: Send + Sync + 'static {
 
     /// `Ok(None)` without managed etcd.
     fn etcd_members(&self) -> BoxFuture<'_, Result<Option<Vec<EtcdMember>>, String>>;
+
+    /// Both the request and the answer are k3s's JSON.
+    fn snapshots(&self, _request: bytes::Bytes) -> BoxFuture<'_, Result<serde_json::Value, String>> {
+        Box::pin(async { Err("this server keeps no snapshots".to_owned()) })
+    }
+
+    /// Agents may ask this too.
+    fn versions(&self) -> BoxFuture<'_, Result<coracle_components::skew::Survey, String>> {
+        Box::pin(async { Err("this server does not tell its cluster's versions".to_owned()) })
+    }
+
+    fn encryption_status(&self) -> BoxFuture<'_, Result<serde_json::Value, String>> {
+        Box::pin(async { Err("this server cannot encrypt Secrets".to_owned()) })
+    }
+
+    /// Takes the request's body as it came.
+    fn configure_encryption<'a>(&'a self, _json: &'a [u8]) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async { Err("this server cannot encrypt Secrets".to_owned()) })
+    }
 
     /// `password` is already taken out of its token, and is random if the caller gave none.
     fn rotate_token(&self, password: String) -> BoxFuture<'_, Result<(), String>>;
@@ -45,7 +67,7 @@ struct Rotation {
 }
 
 pub(super) fn claims(path: &str) -> bool {
-    matches!(path, BOOTSTRAP | TOKEN | MEMBERS)
+    matches!(path, BOOTSTRAP | ENCRYPTION_STATUS | ENCRYPTION_CONFIG | TOKEN | MEMBERS | SNAPSHOTS)
 }
 
 impl JoinRoutes {
@@ -60,6 +82,12 @@ impl JoinRoutes {
         if !(path == MEMBERS && is_local) {
             self.authorize(head, Audience::Servers).await?;
         }
+        if path == SNAPSHOTS {
+            if head.method != Method::POST {
+                return Err(Refusal::new(http::StatusCode::METHOD_NOT_ALLOWED, "this route takes POST"));
+            }
+            return Ok(json(&self.servers.snapshots(content).await.map_err(Refusal::bad_request)?));
+        }
         if path == TOKEN {
             if head.method != Method::PUT {
                 return Err(Refusal::new(http::StatusCode::METHOD_NOT_ALLOWED, "this route takes PUT"));
@@ -67,7 +95,17 @@ impl JoinRoutes {
             self.servers.rotate_token(new_password(&content)?).await.map_err(Refusal::unavailable)?;
             return Ok(Response::new(body::empty()));
         }
+        if path == ENCRYPTION_CONFIG {
+            if head.method != Method::PUT {
+                return Err(Refusal::new(http::StatusCode::METHOD_NOT_ALLOWED, "this route takes PUT"));
+            }
+            self.servers.configure_encryption(&content).await.map_err(Refusal::bad_request)?;
+            return Ok(Response::new(body::empty()));
+        }
         only_reads(head)?;
+        if path == ENCRYPTION_STATUS {
+            return Ok(json(&self.servers.encryption_status().await.map_err(Refusal::unavailable)?));
+        }
         let answer = match path {
             BOOTSTRAP => self.servers.bootstrap().map(|data| data.map(|data| reply("application/json", data))),
             _ => self
