@@ -29,7 +29,22 @@ pub enum Error {
     )]
     NoOverlay { dir: PathBuf, cause: io::Error },
 
-    #[error("containerd does not answer: {0}")]
+    #[error("containerd has no runtime named {name} to be its default; {fix}")]
+    NoDefaultRuntime { name: String, fix: String },
+
+    #[error(
+        "pods still run on the runtime at {}, and would run twice; run `coracle killall` before you change the runtime",
+        .0.display()
+    )]
+    OtherRuntime(PathBuf),
+
+    #[error("{flag} needs the program {program}, which Coracle does not bring; put it on the PATH")]
+    NotOnPath { flag: &'static str, program: &'static str },
+
+    #[error("Docker fails at {} ({cause}); start it, or name its socket with --container-runtime-endpoint", socket.display())]
+    Docker { socket: PathBuf, cause: String },
+
+    #[error("the container runtime does not answer: {0}")]
     Containerd(String),
 
     #[error("cannot import the built-in pause image: {0}")]

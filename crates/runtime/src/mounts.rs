@@ -1,10 +1,11 @@
 //! The mount table, and the mounts that a node depends on.
 
-use std::ffi::{CString, OsString};
+use std::ffi::CString;
 use std::fs;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use coracle_host::mountinfo::unescape;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 
 use crate::error::{Error, io_error};
@@ -14,6 +15,8 @@ use crate::files;
 pub(crate) struct Mount {
     pub point: PathBuf,
     pub shared: bool,
+    /// The file system's number, and the path in it that is mounted.
+    pub source: (PathBuf, PathBuf),
 }
 
 /// Oldest first.
@@ -24,28 +27,13 @@ pub(crate) fn table() -> Result<Vec<Mount>, Error> {
 
 fn parse(mountinfo: &[u8]) -> Vec<Mount> {
     let parse_line = |line: &[u8]| {
-        let mut fields = line.split(|&byte| byte == b' ').skip(4);
+        let mut fields = line.split(|&byte| byte == b' ').skip(2);
+        let source = (unescape(fields.next()?), unescape(fields.next()?));
         let point = unescape(fields.next()?);
         let shared = fields.take_while(|field| *field != b"-").any(|field| field.starts_with(b"shared:"));
-        Some(Mount { point, shared })
+        Some(Mount { point, shared, source })
     };
     mountinfo.split(|&byte| byte == b'\n').filter_map(parse_line).collect()
-}
-
-/// The kernel writes white space and backslashes as `\ooo`.
-fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut path = Vec::with_capacity(field.len());
-    loop {
-        let (byte, rest) = match field {
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
-                (((a - b'0') << 6) | ((b - b'0') << 3) | (c - b'0'), rest)
-            }
-            [byte, rest @ ..] => (*byte, rest),
-            [] => return OsString::from_vec(path).into(),
-        };
-        path.push(byte);
-        field = rest;
-    }
 }
 
 fn holding<'a>(table: &'a [Mount], path: &Path) -> Option<&'a Mount> {
@@ -66,6 +54,35 @@ pub(crate) fn ensure_shared(dir: &Path) -> Result<(), Error> {
     }
     mount::mount_change(&dir, MountPropagationFlags::SHARED | MountPropagationFlags::REC)
         .map_err(io_error("share the mount", &dir))
+}
+
+/// Undoes [`ensure_shared`] for the kubelet's root, unless something is still mounted in it.
+pub fn unbind_kubelet_root() -> Result<(), Error> {
+    let Ok(dir) = fs::canonicalize(crate::KUBELET_ROOT) else { return Ok(()) };
+    if !is_bound_onto_itself(&table()?, &dir) {
+        return Ok(());
+    }
+    mount::unmount(&dir, UnmountFlags::DETACH).map_err(io_error("unmount", &dir))
+}
+
+fn is_bound_onto_itself(table: &[Mount], dir: &Path) -> bool {
+    let inside: Vec<_> = table.iter().filter(|mount| mount.point.starts_with(dir)).collect();
+    let ([only], Some(outer)) = (&inside[..], dir.parent().and_then(|parent| holding(table, parent))) else {
+        return false;
+    };
+    let beneath = outer.source.1.join(dir.strip_prefix(&outer.point).unwrap_or(dir));
+    only.point == dir && only.source == (outer.source.0.clone(), beneath)
+}
+
+pub fn mount_points() -> Result<Vec<PathBuf>, Error> {
+    Ok(table()?.into_iter().map(|mount| mount.point).collect())
+}
+
+/// For a call that may wait for ever on a dead mount. `None` if it takes over `limit`; its thread is then left behind.
+pub fn unless_stuck<T: Send + 'static>(limit: Duration, call: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (sender, outcome) = std::sync::mpsc::channel();
+    std::thread::spawn(move || sender.send(call()).is_ok());
+    outcome.recv_timeout(limit).ok()
 }
 
 /// Mounts an overlay below `dir` as containerd would, since too much decides whether it works.
@@ -109,8 +126,17 @@ mod tests {
               3 2 8:3 / /var/lib rw master:2 - ext4 shared:9 rw\n\
               4 3 8:4 / /var/lib/kube rw shared:4 - ext4 /dev/d rw\n",
         );
-        let expected = Mount { point: "/var/lib".into(), shared: false };
+        let expected = Mount { point: "/var/lib".into(), shared: false, source: ("8:3".into(), "/".into()) };
         assert_eq!(holding(&table, Path::new("/var/lib/kubelet")), Some(&expected));
+    }
+
+    #[test]
+    fn a_directory_bound_onto_itself_is_told_from_a_disk() {
+        let is_bound = |mount: &str| {
+            let table = format!("1 0 8:1 /@var /var rw - btrfs a rw\n2 1 {mount} /var/kubelet rw - btrfs a rw\n");
+            is_bound_onto_itself(&parse(table.as_bytes()), Path::new("/var/kubelet"))
+        };
+        assert!(is_bound("8:1 /@var/kubelet") && !is_bound("8:1 /@var/other") && !is_bound("8:2 /"));
     }
 
     proptest! {
@@ -120,7 +146,7 @@ mod tests {
         fn any_mount_point_survives_the_kernels_escaping(name in r"[ \t\n\\0-7a-zé]{1,20}") {
             let escape = |c: char| if " \t\n\\".contains(c) { format!("\\{:03o}", c as u32) } else { c.to_string() };
             let line = format!("1 0 8:1 / /{} rw - ext4 a rw\n", name.chars().map(escape).collect::<String>());
-            prop_assert_eq!(parse(line.as_bytes()), [Mount { point: format!("/{name}").into(), shared: false }]);
+            prop_assert_eq!(&parse(line.as_bytes())[0].point, &PathBuf::from(format!("/{name}")));
         }
     }
 }

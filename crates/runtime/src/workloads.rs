@@ -5,17 +5,21 @@ use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::mount::{UnmountFlags, unmount};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::error::{Error, io_error};
-use crate::{CONTAINERD_SOCKET, KUBELET_ROOT, RUN_DIR, mounts};
+use crate::mounts::{self, Mount, unless_stuck};
+use crate::stopping::DEFAULT_GRACE;
+use crate::{CONTAINERD_SOCKET, KUBELET_ROOT, RUN_DIR};
 
 const NETNS_DIR: &str = "/run/netns";
 const EXIT_TIMEOUT: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
+const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each round kills all that it sees, so only a process that forks meanwhile needs another.
 const MAX_ROUNDS: usize = 100;
 
@@ -29,9 +33,39 @@ struct Running {
 
 /// Call it once containerd and the kubelet have stopped, or they start the pods again. Blocks.
 pub fn kill_workloads() -> Result<(), Error> {
-    let killed = kill_shims_and_containers();
-    let unmounted = unmount_all();
+    let mut killed = kill_shims_and_containers();
+    // A container that waits on a dead mount ends only once that gives up.
+    let unmounted = unmount_all(killed.is_err());
+    if killed.is_err() {
+        killed = kill_shims_and_containers();
+    }
     killed.and(unmounted)
+}
+
+/// Sends each container SIGTERM and waits for the default grace period, or `limit` if that is less. For when there
+/// is no containerd to tell more. Blocks.
+pub fn terminate_workloads(limit: Duration) -> Result<(), Error> {
+    if limit.is_zero() {
+        return Ok(());
+    }
+    let all = processes()?;
+    let shims: BTreeSet<_> = all.iter().map(|process| process.pid).filter(|&pid| is_our_shim(pid)).collect();
+    // It may be process 1 of its pod, and take the others along.
+    let is_pause = |pid: i32| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line == b"/pause\0");
+    let mut handles = Vec::new();
+    for container in all.iter().filter(|process| shims.contains(&process.parent) && !is_pause(process.pid)) {
+        handles.extend(open(container)?.filter(|handle| pidfd_send_signal(handle, Signal::TERM).is_ok()));
+    }
+    let deadline = Instant::now() + limit.min(DEFAULT_GRACE);
+    for handle in handles {
+        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or(EXIT_TIMEOUT);
+        let _ = retry_on_intr(|| poll(&mut [PollFd::new(&handle, PollFlags::IN)], Some(&left)));
+    }
+    Ok(())
+}
+
+pub(crate) fn has_shims() -> Result<bool, Error> {
+    Ok(processes()?.iter().any(|process| is_our_shim(process.pid)))
 }
 
 fn kill_shims_and_containers() -> Result<(), Error> {
@@ -122,23 +156,57 @@ fn open(target: &Running) -> Result<Option<OwnedFd>, Error> {
     }
 }
 
-fn unmount_all() -> Result<(), Error> {
+/// With `force`, requests to file systems that only pods have mounted are broken off.
+fn unmount_all(force: bool) -> Result<(), Error> {
     // The mount table has real paths, and people move the kubelet's root with a link.
     let real = |dir: &str| fs::canonicalize(dir).unwrap_or_else(|_| dir.into());
     let roots = [real(RUN_DIR), real(KUBELET_ROOT).join("pods"), real(KUBELET_ROOT).join("plugins")];
-    let mut outcome = Ok(());
-    for mount in mounts::table()?.iter().rev().filter(|mount| belongs_to_a_pod(&mount.point, &roots)) {
-        match unmount(&mount.point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-            // Already gone, with its parent or a peer.
-            Ok(()) | Err(Errno::INVAL | Errno::NOENT) => {}
-            Err(cause) => outcome = outcome.and(Err(io_error("unmount", &mount.point)(cause))),
+    let in_use = network_namespaces()?;
+    // Other tools name their namespaces alike, but only theirs still hold a process.
+    let is_ours = |mount: &&Mount| belongs_to_a_pod(&mount.point, &roots) && !in_use.contains(&mount.source.1);
+    let (mut outcome, mut before) = (Ok(()), usize::MAX);
+    // Each round uncovers what was mounted beneath.
+    loop {
+        let table = mounts::table()?;
+        let (ours, others): (Vec<_>, Vec<_>) = table.iter().partition(is_ours);
+        if ours.len() >= std::mem::replace(&mut before, ours.len()) {
+            return outcome;
         }
-        if is_pod_netns(&mount.point) {
-            // An empty file that only served as the mount point; `ip netns` complains about it.
-            let _ = fs::remove_file(&mount.point);
+        let points: BTreeSet<_> = ours.iter().map(|mount| mount.point.as_path()).collect();
+        // The outermost take the rest along, and no path to them leads through a mount that may be dead.
+        for mount in ours.iter().filter(|mount| !mount.point.ancestors().skip(1).any(|dir| points.contains(dir))) {
+            let has_inner = points.iter().any(|point| *point != mount.point && point.starts_with(&mount.point));
+            let force = force && others.iter().all(|other| other.source.0 != mount.source.0);
+            outcome = outcome.and(detach(&mount.point, has_inner, force));
         }
     }
-    outcome
+}
+
+fn detach(point: &Path, has_inner: bool, force: bool) -> Result<(), Error> {
+    let path = point.to_owned();
+    let call = move || {
+        if has_inner {
+            // In a recursive bind of the machine's tree, unmounting would spread to the machine's own mounts.
+            mount_change(&path, MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        }
+        let flags = UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
+        unmount(&path, if force { flags | UnmountFlags::FORCE } else { flags })
+    };
+    match unless_stuck(UNMOUNT_TIMEOUT, call) {
+        // Already gone, with its parent or a peer; or gone from the tree, and waiting to tell its server.
+        Some(Ok(()) | Err(Errno::INVAL | Errno::NOENT)) | None => {}
+        Some(Err(cause)) => return Err(io_error("unmount", point)(cause)),
+    }
+    if is_pod_netns(point) {
+        // An empty file that only served as the mount point; `ip netns` complains about it.
+        let _ = fs::remove_file(point);
+    }
+    Ok(())
+}
+
+/// As the mount table names them.
+fn network_namespaces() -> Result<BTreeSet<PathBuf>, Error> {
+    Ok(processes()?.iter().filter_map(|process| fs::read_link(format!("/proc/{}/ns/net", process.pid)).ok()).collect())
 }
 
 fn belongs_to_a_pod(point: &Path, roots: &[PathBuf]) -> bool {

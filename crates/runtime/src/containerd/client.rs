@@ -1,6 +1,7 @@
 //! The few calls that we make to containerd. Field numbers are those of its API and of the CRI.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
@@ -18,6 +19,8 @@ use crate::{CONTAINERD_NAMESPACE, CONTAINERD_SOCKET};
 const PINNED_LABEL: &str = "io.cri-containerd.pinned";
 const PINNED: &str = "pinned";
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// containerd itself gives up on a pull that stalls.
+const PULL_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
 #[derive(Clone, PartialEq, Message)]
@@ -65,14 +68,49 @@ struct KillRequest {
     signal: u32,
 }
 
+/// The CRI's requests to pull an image and for its status, and its reply to the second, all begin like this.
+#[derive(Clone, PartialEq, Message)]
+struct AboutImage {
+    #[prost(message, optional, tag = "1")]
+    image: Option<Reference>,
+}
+
+/// A name or an id.
+#[derive(Clone, PartialEq, Message)]
+struct Reference {
+    #[prost(string, tag = "1")]
+    text: String,
+}
+
+#[derive(Clone)]
 pub struct Client(Grpc<Channel>);
 
 impl Client {
     /// Fails until the CRI plugin serves, which is later than the socket appears.
     pub async fn connect() -> Result<Self, Error> {
-        let failed = |cause| Error::Containerd(format!("cannot connect to {CONTAINERD_SOCKET}: {cause}"));
-        let endpoint = Endpoint::from_shared(format!("unix://{CONTAINERD_SOCKET}")).map_err(failed)?;
-        let channel = endpoint.timeout(CALL_TIMEOUT).connect().await.map_err(failed)?;
+        Self::connect_for(CALL_TIMEOUT).await
+    }
+
+    /// The image's id. It is pulled as a pod's would be, unless it is there.
+    pub async fn pull(name: &str) -> Result<String, String> {
+        let mut client = Self::connect_for(PULL_TIMEOUT).await.map_err(|error| error.to_string())?;
+        let request = AboutImage { image: Some(Reference { text: name.to_owned() }) };
+        let found = client.exchange("/runtime.v1.ImageService/ImageStatus", request.clone()).await;
+        let id = match found {
+            Ok(AboutImage { image: Some(id) }) => Ok(id),
+            _ => client.exchange("/runtime.v1.ImageService/PullImage", request).await,
+        };
+        id.map(|id: Reference| id.text).map_err(|status| status.message().to_owned())
+    }
+
+    pub async fn connect_for(timeout: Duration) -> Result<Self, Error> {
+        Self::connect_to(Path::new(CONTAINERD_SOCKET), timeout).await
+    }
+
+    pub async fn connect_to(socket: &Path, timeout: Duration) -> Result<Self, Error> {
+        let failed = |cause| Error::Containerd(format!("cannot connect to {}: {cause}", socket.display()));
+        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).map_err(failed)?;
+        let channel = endpoint.timeout(timeout).connect().await.map_err(failed)?;
         let mut client = Self(Grpc::new(channel).max_decoding_message_size(MAX_REPLY_BYTES));
         client.call::<(), ()>("/runtime.v1.RuntimeService/Version", ()).await?;
         Ok(client)
@@ -102,7 +140,7 @@ impl Client {
         }
     }
 
-    async fn call<Request, Reply>(&mut self, method: &'static str, message: Request) -> Result<Reply, Error>
+    pub async fn call<Request, Reply>(&mut self, method: &'static str, message: Request) -> Result<Reply, Error>
     where
         Request: Message + 'static,
         Reply: Message + Default + 'static,

@@ -1,13 +1,17 @@
 //! Our configuration for containerd 1.7, in version 2 of its format.
 
+use coracle_config::Snapshotter;
 use coracle_host::machine::Machine;
-use toml::{Table, toml};
+use toml::{Table, Value, toml};
 
 use super::Containerd;
+use super::handlers::Handler;
 use crate::error::Error;
 use crate::files::path_text;
 use crate::images::pause;
 use crate::{CONTAINERD_SOCKET, CONTAINERD_STATE, STREAM_PORT};
+
+pub const CRI: &str = "io.containerd.grpc.v1.cri";
 
 /// Each would probe the machine at start or wake on a timer, and Kubernetes uses none.
 /// The old `runtime.v1.linux` is unused too, but the tasks service does not load without it.
@@ -23,18 +27,27 @@ const UNUSED_PLUGINS: [&str; 9] = [
     "io.containerd.tracing.processor.v1.otlp",
 ];
 
-pub fn generate(settings: &Containerd, machine: &Machine) -> Result<Table, Error> {
+pub fn in_cri<'a>(config: &'a Table, key: &[&str]) -> Option<&'a Value> {
+    key.iter().try_fold(config.get("plugins")?.get(CRI)?, |value, name| value.get(*name))
+}
+
+pub fn generate(settings: &Containerd, machine: &Machine, handlers: &[Handler]) -> Result<Table, Error> {
     let Containerd { layout, runtime, .. } = settings;
     let root = path_text(layout.agent_containerd())?;
     let registries = path_text(layout.agent_etc_containerd().join("certs.d"))?;
-    let (cni_conf, cni_bin) = if settings.own_cni {
-        ("/etc/cni/net.d".to_owned(), "/opt/cni/bin".to_owned())
-    } else {
-        (path_text(layout.agent_etc_cni())?, path_text(layout.cni_bin())?)
-    };
+    let (cni_conf, cni_bin) = crate::cni_dirs(layout, settings.own_cni)?;
     let pause_image = runtime.pause_image.as_deref().unwrap_or(pause::name());
+    let systemd = machine.uses_systemd_cgroups();
+    let mut runtimes = toml! {
+        [runc]
+        runtime_type = "io.containerd.runc.v2"
 
-    Ok(toml! {
+        [runc.options]
+        SystemdCgroup = systemd
+    };
+    runtimes.extend(handlers.iter().map(|it| (it.name.to_owned(), Value::Table(it.section(systemd)))));
+
+    let mut config = toml! {
         version = 2
         root = root
         state = CONTAINERD_STATE
@@ -51,6 +64,7 @@ pub fn generate(settings: &Containerd, machine: &Machine) -> Result<Table, Error
         stream_server_address = "127.0.0.1"
         stream_server_port = (STREAM_PORT.to_string())
         sandbox_image = pause_image
+        enable_selinux = (runtime.selinux)
         enable_unprivileged_ports = true
         enable_unprivileged_icmp = (!machine.user_namespace)
         device_ownership_from_security_context = (runtime.nonroot_devices)
@@ -64,16 +78,17 @@ pub fn generate(settings: &Containerd, machine: &Machine) -> Result<Table, Error
 
         [plugins."io.containerd.grpc.v1.cri".registry]
         config_path = registries
+        configs = (settings.registries.containerd_credentials())
 
         [plugins."io.containerd.grpc.v1.cri".containerd]
         snapshotter = (runtime.snapshotter.unwrap_or_default().to_string())
-
-        [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
-        runtime_type = "io.containerd.runc.v2"
-
-        [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
-        SystemdCgroup = (machine.uses_systemd_cgroups())
-    })
+        default_runtime_name = (runtime.default_runtime.as_deref().unwrap_or("runc"))
+        runtimes = runtimes
+    };
+    if runtime.snapshotter == Some(Snapshotter::FuseOverlayfs) {
+        config.insert("proxy_plugins".into(), super::fuse::proxy_plugins().into());
+    }
+    Ok(config)
 }
 
 #[cfg(test)]
@@ -83,7 +98,7 @@ mod tests {
     use crate::testing::full_machine;
 
     fn cri(settings: &Containerd, machine: &Machine) -> toml::Value {
-        generate(settings, machine).unwrap()["plugins"]["io.containerd.grpc.v1.cri"].clone()
+        generate(settings, machine, &[]).unwrap()["plugins"]["io.containerd.grpc.v1.cri"].clone()
     }
 
     #[test]

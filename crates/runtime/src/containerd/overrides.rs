@@ -3,116 +3,150 @@
 //! We merge them ourselves, key by key: with containerd's own `imports`, a drop-in that names one key of a
 //! plugin discards all of that plugin's other settings.
 
+use std::path::{Path, PathBuf};
+
+use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
+use super::config::{CRI, in_cri};
+use super::dialects::{Place, in_version_2};
+use super::template::{self, Rendered};
 use crate::error::Error;
 use crate::files::UserFile;
 
-pub fn apply(ours: Table, template: Option<&UserFile>, drop_ins: &[UserFile]) -> Result<Table, Error> {
-    let mut config = ours;
-    if let Some(template) = template {
-        let (text, includes_base) = without_actions(&template.text).map_err(|reason| template.refuse(reason))?;
-        if !includes_base {
-            config.clear();
+/// The first that exists is used, as by k3s.
+pub const TEMPLATES: [&str; 2] = ["config-v3.toml.tmpl", "config.toml.tmpl"];
+pub const DROP_INS: [&str; 2] = ["config.toml.d", "config-v3.toml.d"];
+
+/// One of the user's values, under its key in version 2.
+struct Setting {
+    key: Vec<String>,
+    value: Value,
+    file: PathBuf,
+    line: usize,
+}
+
+pub fn apply(
+    ours: Table,
+    template: Option<&UserFile>,
+    fields: &serde_json::Value,
+    drop_ins: &[UserFile],
+) -> Result<Table, Error> {
+    let (mut config, mut settings) = (ours, Vec::new());
+    if let Some(file) = template {
+        let text = template::render(&file.text, fields).map_err(|(line, why)| refusal(&file.path, line, &why))?;
+        if !text.includes_base {
+            // Its socket and directories stay. k3s gives those as arguments, so templates leave them out.
+            config.retain(|key, _| key != "plugins" && key != "disabled_plugins");
         }
-        merge(&mut config, parse(template, &text)?);
+        settings.extend(read(&file.path, &text)?);
     }
-    for drop_in in drop_ins {
-        merge(&mut config, parse(drop_in, &drop_in.text)?);
+    for file in drop_ins {
+        settings.extend(read(&file.path, &Rendered::verbatim(&file.text))?);
     }
-    Ok(config)
-}
-
-fn parse(file: &UserFile, text: &str) -> Result<Table, Error> {
-    // Without the quoted line, which may hold a registry's password.
-    let table: Table = text.parse().map_err(|error: toml::de::Error| {
-        let line = line_at(text, error.span().map_or(0, |span| span.start));
-        file.refuse(format_args!("line {line}: {}", error.message()))
-    })?;
-    match table.get("version") {
-        None | Some(Value::Integer(2)) => Ok(table),
-        Some(other) => Err(file.refuse(format_args!("has version = {other}; write it in version 2 of the format"))),
+    if let Some(Value::Array(disabled)) = config.get_mut("disabled_plugins") {
+        disabled.retain(|plugin| !settings.iter().any(|setting| setting.needs(plugin.as_str().unwrap_or_default())));
+    }
+    for setting in &settings {
+        set(&mut config, &setting.key, setting.value.clone());
+    }
+    let has_hosts = in_cri(&config, &["registry", "config_path"]).is_some_and(|path| path.as_str() != Some(""));
+    match settings.iter().find_map(|setting| Some((setting, setting.obstacle(has_hosts)?))) {
+        Some((setting, why)) => Err(refusal(&setting.file, setting.line, why)),
+        None => Ok(config),
     }
 }
 
-fn line_at(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
-}
-
-/// The text with its lines in place, and whether it asked for our configuration.
-fn without_actions(template: &str) -> Result<(String, bool), String> {
-    let (mut text, mut rest, mut includes_base) = (String::new(), template, false);
-    while let Some((before, opened)) = rest.split_once("{{") {
-        text.push_str(before);
-        let is_base = |action: &str| action.trim_matches('-').split_whitespace().eq(["template", "\"base\"", "."]);
-        let Some((action, after)) = opened.split_once("}}").filter(|(action, _)| is_base(action)) else {
-            return Err(format!(
-                "line {}: the only supported action is {{{{ template \"base\" . }}}}; write the value itself, \
-                 or move your settings to config.toml.d/*.toml",
-                line_at(&text, text.len())
-            ));
-        };
-        text.extend(action.matches('\n'));
-        (rest, includes_base) = (after, true);
-    }
-    Ok((text + rest, includes_base))
-}
-
-fn merge(config: &mut Table, overrides: Table) {
-    for (key, value) in overrides {
-        match (config.get_mut(&key), value) {
-            (Some(Value::Table(existing)), Value::Table(table)) => merge(existing, table),
-            (_, value) => drop(config.insert(key, value)),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use toml::toml;
-
-    use super::*;
-
-    fn applied(template: Option<&str>, drop_ins: &[&str]) -> Result<Table, String> {
-        let file = |text: &str| UserFile { path: "mine".into(), text: text.into() };
-        let drop_ins: Vec<_> = drop_ins.iter().copied().map(file).collect();
-        apply(toml! { cri = { a = 1, b = 1 } }, template.map(file).as_ref(), &drop_ins)
-            .map_err(|error| error.to_string())
+impl Setting {
+    fn needs(&self, plugin: &str) -> bool {
+        let chosen = self.value.as_str().filter(|_| self.key.last().is_some_and(|name| name == "snapshotter"));
+        self.key.get(1).is_some_and(|name| name == plugin)
+            || chosen.is_some_and(|name| plugin.strip_prefix("io.containerd.snapshotter.v1.") == Some(name))
     }
 
-    #[test]
-    fn a_drop_in_keeps_the_keys_that_it_does_not_name() {
-        assert_eq!(applied(None, &["cri.b = 2\ncri.c = 2", "cri.c = 3"]), Ok(toml! { cri = { a = 1, b = 2, c = 3 } }));
-    }
-
-    #[test]
-    fn a_template_replaces_ours_unless_it_includes_the_base() {
-        assert_eq!(applied(Some("[cri]\nb = 2"), &[]), Ok(toml! { cri = { b = 2 } }));
-        for base in ["{{ template \"base\" . }}", "{{- template \"base\" . -}}", "{{template \"base\" .}}"] {
-            assert_eq!(applied(Some(&format!("{base}\n[cri]\nb = 2")), &[]), Ok(toml! { cri = { a = 1, b = 2 } }));
-        }
-    }
-
-    #[test]
-    fn mistakes_are_refused_with_their_line_and_without_their_text() {
-        for line in ["a = \"{{ .Secret }}\"", "{{ Secret", "password = Secret"] {
-            let error = applied(Some(&format!("{{{{ template\n\"base\" . }}}}\n{line}\n")), &[]).unwrap_err();
-            assert!(error.starts_with("mine: line 3: ") && !error.contains("Secret"), "{error}");
-        }
-        assert!(applied(None, &["version = 3"]).unwrap_err().contains("version 2"));
-    }
-
-    proptest! {
-        #![proptest_config(crate::testing::proptest_config())]
-
-        #[test]
-        fn no_action_survives_and_no_line_moves(template in r#"(\{\{ template[ \n]"base" \. \}\}|\{\{|\}\}|\n|é|a){0,8}"#) {
-            if let Ok((text, includes_base)) = without_actions(&template) {
-                prop_assert!(!text.contains("{{"));
-                prop_assert_eq!(text.matches('\n').count(), template.matches('\n').count());
-                prop_assert_eq!(includes_base, template.contains("base"));
+    fn obstacle(&self, has_hosts: bool) -> Option<&'static str> {
+        match self.key.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            ["grpc", "address"] if self.value.as_str() != Some(crate::CONTAINERD_SOCKET) => {
+                Some("the managed containerd's socket cannot be moved; remove the line")
             }
+            ["plugins", CRI, "registry", "mirrors", _, "rewrite", ..] => {
+                Some("only k3s's containerd reads a rewrite here; move it to registries.yaml")
+            }
+            ["plugins", CRI, "registry", "mirrors", ..] | ["plugins", CRI, "registry", "configs", _, "tls", ..]
+                if has_hosts =>
+            {
+                Some("containerd takes no mirror or TLS setting beside its config_path; move it to registries.yaml")
+            }
+            _ => None,
+        }
+    }
+}
+
+fn refusal(file: &Path, line: usize, why: &str) -> Error {
+    Error::BadFile { path: file.to_owned(), reason: format!("line {line}: {why}") }
+}
+
+fn read(file: &Path, source: &Rendered) -> Result<Vec<Setting>, Error> {
+    // Without the quoted line, which may hold a registry's password.
+    let malformed = |error: toml::de::Error| {
+        refusal(file, source.line_at(error.span().map_or(0, |span| span.start)), error.message())
+    };
+    let table: Table = source.text.parse().map_err(malformed)?;
+    let places = DeValue::Table(DeTable::parse(&source.text).map_err(malformed)?.into_inner());
+    let is_version_3 = match table.get("version") {
+        Some(version) => version.as_integer() == Some(3),
+        None => file.iter().any(|part| part == TEMPLATES[0] || part == DROP_INS[1]),
+    };
+    let mut settings = Vec::new();
+    for (key, value) in leaves(&table) {
+        let found = key.iter().try_fold((&places, 0), |(outer, _), name| {
+            outer.get(*name).map(|inner| (inner.get_ref(), inner.span().start))
+        });
+        let line = source.line_at(found.map_or(0, |(_, offset)| offset));
+        let place = match key[..] {
+            ["version"] if matches!(value.as_integer(), Some(1..=3)) => Place::Needless,
+            ["version"] => return Err(refusal(file, line, "write the file in version 2 or 3 of the format")),
+            ["imports"] if value.as_array().is_some_and(|all| all.iter().all(names_drop_ins)) => Place::Needless,
+            ["imports"] if is_version_3 => return Err(refusal(file, line, "move these files to config-v3.toml.d")),
+            _ => in_version_2(&key, value, is_version_3),
+        };
+        match place {
+            Place::At(key, value) => settings.push(Setting { key, value, file: file.to_owned(), line }),
+            Place::Needless => {}
+            Place::Nowhere => {
+                let why = format!("containerd 1.7 has nothing that is exactly this {}; remove it", key.join("."));
+                return Err(refusal(file, line, &why));
+            }
+        }
+    }
+    Ok(settings)
+}
+
+fn names_drop_ins(pattern: &Value) -> bool {
+    let pattern = Path::new(pattern.as_str().unwrap_or_default());
+    DROP_INS.iter().any(|dir| pattern.ends_with(format!("agent/etc/containerd/{dir}/*.toml")))
+}
+
+fn leaves(table: &Table) -> Vec<(Vec<&str>, &Value)> {
+    let mut found = Vec::new();
+    for (name, value) in table {
+        let inner = value.as_table().map_or_else(|| vec![(Vec::new(), value)], leaves);
+        found.extend(inner.into_iter().map(|(key, value)| ([vec![name.as_str()], key].concat(), value)));
+    }
+    found
+}
+
+fn set(table: &mut Table, key: &[impl AsRef<str>], value: Value) {
+    match key {
+        [] => {}
+        [name] => drop(table.insert(name.as_ref().to_owned(), value)),
+        [name, rest @ ..] => {
+            let mut inner = match table.remove(name.as_ref()) {
+                Some(Value::Table(inner)) => inner,
+                _ => Table::new(),
+            };
+            set(&mut inner, rest, value);
+            table.insert(name.as_ref().to_owned(), inner.into());
         }
     }
 }

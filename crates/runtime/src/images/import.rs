@@ -11,7 +11,8 @@ use tokio::process::Command;
 use super::Images;
 use crate::{CONTAINERD_NAMESPACE, CONTAINERD_SOCKET};
 
-const ENDINGS: [&str; 5] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst"];
+const ENDINGS: [&str; 10] =
+    [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst", ".tar.bz2", ".tbz", ".tbz2", ".tar.lz4", ".txt"];
 /// 1 GiB, for archives made with `zstd --long=30`. Memory is taken only as an archive asks for it.
 const MAX_ZSTD_WINDOW_LOG: u32 = 30;
 
@@ -32,6 +33,11 @@ pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
     Ok(match file.fill_buf()? {
         [] => return Err(io::Error::other("the file is empty")),
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
+        [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41, ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
+        // The second is the legacy format of `lz4 -l`.
+        [0x04, 0x22, 0x4d, 0x18, ..] | [0x02, 0x21, 0x4c, 0x18, ..] => {
+            Box::new(Lz4Frames(lz4_flex::frame::FrameDecoder::new(file)))
+        }
         // A frame, or a skippable one as parallel compressors write first.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             let mut decoder = zstd::Decoder::with_buffer(file)?;
@@ -40,6 +46,29 @@ pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
         }
         _ => Box::new(file),
     })
+}
+
+/// The decoder reports an end after each frame.
+struct Lz4Frames(lz4_flex::frame::FrameDecoder<BufReader<File>>);
+
+impl Read for Lz4Frames {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let count = self.0.read(buffer)?;
+            if count > 0 || buffer.is_empty() || self.0.get_mut().fill_buf()?.is_empty() {
+                return Ok(count);
+            }
+        }
+    }
+}
+
+/// Gives an image a further name.
+pub async fn tag(images: &Images, name: &str, further: &str) -> Result<(), String> {
+    let mut ctr = Command::new(&images.ctr);
+    ctr.args(["--address", CONTAINERD_SOCKET, "--namespace", CONTAINERD_NAMESPACE, "images", "tag", "--force", "--"]);
+    let output = ctr.args([name, further]).kill_on_drop(true).output().await.map_err(|cause| cause.to_string())?;
+    let complaint = || format!("cannot name it {further}: {}", String::from_utf8_lossy(&output.stderr).trim());
+    output.status.success().then_some(()).ok_or_else(complaint)
 }
 
 /// The names of the imported images, or why there are none.
@@ -52,7 +81,7 @@ pub async fn run(
     // The command holds the pipe's reading end, so it must not outlive this statement.
     let ctr = Command::new(&images.ctr)
         .args(["--address", CONTAINERD_SOCKET, "--namespace", CONTAINERD_NAMESPACE, "images", "import"])
-        .args(["--snapshotter", &images.runtime.snapshotter.unwrap_or_default().to_string(), "-"])
+        .args(["--snapshotter", images.snapshotter.as_str(), "-"])
         .stdin(input)
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
@@ -100,10 +129,13 @@ mod tests {
         Ok(content)
     }
 
-    fn compressed() -> [Vec<u8>; 2] {
+    fn compressed() -> [Vec<u8>; 4] {
+        let (mut bzip2, mut lz4) = (Vec::new(), lz4_flex::frame::FrameEncoder::new(Vec::new()));
+        bzip2::read::BzEncoder::new(CONTENT, bzip2::Compression::fast()).read_to_end(&mut bzip2).unwrap();
+        lz4.write_all(CONTENT).unwrap();
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
         gzip.write_all(CONTENT).unwrap();
-        [gzip.finish().unwrap(), zstd::encode_all(CONTENT, 1).unwrap()]
+        [gzip.finish().unwrap(), zstd::encode_all(CONTENT, 1).unwrap(), bzip2, lz4.finish().unwrap()]
     }
 
     #[test]
@@ -118,7 +150,7 @@ mod tests {
     fn an_empty_or_truncated_file_is_an_error() {
         assert!(read(b"").is_err());
         for bytes in compressed() {
-            assert!(read(&bytes[..bytes.len() - 3]).is_err());
+            assert!(read(&bytes[..bytes.len() - 7]).is_err());
         }
     }
 

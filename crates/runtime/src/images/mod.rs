@@ -1,6 +1,7 @@
 //! Keeps containerd's images in step with the images directory.
 
 mod import;
+mod lists;
 pub(crate) mod pause;
 mod record;
 
@@ -10,6 +11,7 @@ use std::fs;
 use std::io::Cursor;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use coracle_config::{Layout, Runtime};
 use futures::StreamExt;
@@ -21,11 +23,16 @@ use crate::containerd_ready;
 use crate::error::{Error, io_error};
 use crate::files;
 
+/// A list that could not be pulled is tried again, at first soon.
+const RETRIES: std::ops::Range<Duration> = Duration::from_secs(2)..Duration::from_secs(900);
+
 #[derive(Clone, Debug)]
 pub struct Images {
     pub ctr: PathBuf,
     pub layout: Layout,
     pub runtime: Runtime,
+    /// The one in containerd's final configuration.
+    pub snapshotter: String,
 }
 
 /// A file in the images directory that was not imported.
@@ -50,7 +57,12 @@ impl Images {
     }
 
     /// Imports and pins what is new or lost, and unpins what was removed. Bad archives are returned.
+    /// Lists are left to [`Self::follow`], so that no registry holds up a start.
     pub async fn sync(&self) -> Result<Vec<BadArchive>, Error> {
+        self.sync_those(|path| !lists::is_list(path)).await
+    }
+
+    async fn sync_those(&self, is_wanted: fn(&Path) -> bool) -> Result<Vec<BadArchive>, Error> {
         let dir = self.layout.agent_images();
         files::create_dir(&dir)?;
         let record_file = self.layout.agent_containerd().join("imported-archives.json");
@@ -61,7 +73,7 @@ impl Images {
         let paths = files::list(&dir)?;
         let mut bad = Vec::new();
         record.keep_only(&paths);
-        for path in paths {
+        for path in paths.into_iter().filter(|path| is_wanted(path)) {
             match self.import_if_needed(&path, &mut record, &present).await {
                 Ok(true) => record.save(&record_file)?,
                 Ok(false) => {}
@@ -83,11 +95,25 @@ impl Images {
         let metadata = fs::metadata(path).map_err(|cause| cause.to_string())?;
         import::check_kind(path, &metadata)?;
         let stamp = Stamp::of(&metadata);
-        if record.is_current(path, stamp, present) {
+        let extra = &self.runtime.extra_registries;
+        let is_tagged =
+            record.images(path).flat_map(|name| lists::at_registries(name, extra)).all(|it| present.contains(&it));
+        if is_tagged && record.is_current(path, stamp, present) {
             return Ok(false);
         }
+        if lists::is_list(path) {
+            let (ids, failures) = lists::pull(path).await;
+            record.insert(path, if failures.is_empty() { stamp } else { Stamp::UNFINISHED }, ids);
+            return if failures.is_empty() { Ok(true) } else { Err(failures.join("; ")) };
+        }
         let archive = path.to_owned();
-        let images = import::run(self, move || import::open(&archive)).await?;
+        let mut images = import::run(self, move || import::open(&archive)).await?;
+        for name in images.clone() {
+            for further in lists::at_registries(&name, extra).filter(|further| *further != name) {
+                import::tag(self, &name, &further).await?;
+                images.insert(further);
+            }
+        }
         tracing::info!(archive = %path.display(), ?images, "imported images");
         record.insert(path, stamp, images);
         Ok(true)
@@ -104,13 +130,20 @@ impl Images {
         let mut events = events.ready_chunks(EVENTS_AT_ONCE);
         let mask =
             WatchMask::CLOSE_WRITE | WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::MOVE_SELF;
+        let mut pause = RETRIES.start;
         loop {
             // Again each time, since the directory itself may have been replaced.
             files::create_dir(&dir)?;
             watches.add(&dir, mask).map_err(io_error("watch", &dir))?;
             containerd_ready().await;
-            report(self.sync().await?);
-            while let Some(batch) = events.next().await {
+            let (archives, lists) = (self.sync().await?, self.sync_those(lists::is_list).await?);
+            let retry = (!lists.is_empty()).then(|| tokio::time::Instant::now() + pause);
+            pause = if retry.is_some() { RETRIES.end.min(pause * 2) } else { RETRIES.start };
+            report([archives, lists].concat());
+            while let Some(batch) = match retry {
+                Some(at) => tokio::time::timeout_at(at, events.next()).await.ok().flatten(),
+                None => events.next().await,
+            } {
                 let batch: Vec<_> = batch.into_iter().collect::<Result<_, _>>().map_err(io_error("watch", &dir))?;
                 if batch.iter().any(|event| is_finished_change(&dir, event)) {
                     break;

@@ -20,6 +20,9 @@ pub struct Stamp {
 }
 
 impl Stamp {
+    /// No file has it.
+    pub const UNFINISHED: Self = Self { size: u64::MAX, modified: (0, 0) };
+
     pub fn of(file: &Metadata) -> Self {
         Self { size: file.len(), modified: (file.mtime(), file.mtime_nsec()) }
     }
@@ -65,6 +68,10 @@ impl Record {
 
     pub fn is_current(&self, archive: &Path, stamp: Stamp, present: &BTreeSet<String>) -> bool {
         self.archives.get(&key(archive)).is_some_and(|known| known.stamp == stamp && known.images.is_subset(present))
+    }
+
+    pub fn images(&self, archive: &Path) -> impl Iterator<Item = &String> {
+        self.archives.get(&key(archive)).into_iter().flat_map(|known| &known.images)
     }
 
     pub fn insert(&mut self, archive: &Path, stamp: Stamp, images: BTreeSet<String>) {

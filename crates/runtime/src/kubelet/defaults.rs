@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::Kubelet;
 use super::listeners::HEALTHZ_PORT;
+use crate::KUBELET_ROOT;
 use crate::error::Error;
 use crate::files::path_text;
-use crate::{CONTAINERD_SOCKET, KUBELET_ROOT};
 
 /// What the kubelet asks for by itself.
 const OPEN_FILES: u64 = 1_000_000;
@@ -50,8 +50,8 @@ pub fn configuration(kubelet: &Kubelet, machine: &Machine, resolv_conf: &Path) -
         // Coracle renews the files.
         "rotateCertificates": false,
 
-        "containerRuntimeEndpoint": format!("unix://{CONTAINERD_SOCKET}"),
-        "cgroupDriver": if machine.uses_systemd_cgroups() { "systemd" } else { "cgroupfs" },
+        "containerRuntimeEndpoint": format!("unix://{}", path_text(&kubelet.runtime_socket)?),
+        "cgroupDriver": if kubelet.systemd_cgroups.unwrap_or(machine.uses_systemd_cgroups()) { "systemd" } else { "cgroupfs" },
         "staticPodPath": path_text(kubelet.layout.agent_pod_manifests())?,
         // The default is under /usr, which may be read-only.
         "volumePluginDir": format!("{KUBELET_ROOT}/volumeplugins"),
@@ -68,6 +68,9 @@ pub fn configuration(kubelet: &Kubelet, machine: &Machine, resolv_conf: &Path) -
     if let Some((certificate, key)) = &kubelet.serving {
         config["tlsCertFile"] = json!(path_text(certificate)?);
         config["tlsPrivateKeyFile"] = json!(path_text(key)?);
+    }
+    if let Some(socket) = &kubelet.image_socket {
+        config["imageServiceEndpoint"] = json!(format!("unix://{}", path_text(socket)?));
     }
     if !machine.can_exceed_limits() {
         config["oomScoreAdj"] = machine.oom_score_adj.into();
@@ -139,5 +142,11 @@ mod tests {
     fn the_cgroup_driver_follows_the_init_system() {
         assert_eq!(config(&full_machine())["cgroupDriver"], "systemd");
         assert_eq!(config(&Machine::default())["cgroupDriver"], "cgroupfs");
+    }
+
+    #[test]
+    fn the_runtimes_word_on_cgroups_beats_the_init_systems() {
+        let kubelet = Kubelet { systemd_cgroups: Some(false), ..kubelet(Path::new("/data"), &[]) };
+        assert_eq!(configuration(&kubelet, &full_machine(), Path::new("/r")).unwrap()["cgroupDriver"], "cgroupfs");
     }
 }

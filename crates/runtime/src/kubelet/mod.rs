@@ -4,6 +4,7 @@
 //! directory in order, then its arguments.
 
 mod defaults;
+mod eviction;
 mod listeners;
 
 use std::ffi::OsString;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use coracle_config::{Args, ImageCredentialProvider, Layout, Logging, Node, NodeName};
 use coracle_host::machine::Machine;
+use coracle_host::memory::Memory;
 use coracle_supervise::Process;
 
 pub use self::listeners::KubeletListeners;
@@ -47,6 +49,10 @@ pub struct Kubelet {
     /// The servers run one, which then keeps the Node's addresses.
     pub has_cloud_controller: bool,
     pub credential_provider: Option<ImageCredentialProvider>,
+    pub runtime_socket: PathBuf,
+    pub image_socket: Option<PathBuf>,
+    /// What the runtime uses, where that is known.
+    pub systemd_cgroups: Option<bool>,
 }
 
 #[derive(Clone, Debug)]
@@ -69,18 +75,23 @@ impl Kubelet {
         let fallback = self.layout.agent_etc().join("resolv.conf");
         let relay = self.cluster_dns.first().copied().filter(|_| self.built_in_dns);
         let resolv_conf = resolver::pod_resolv_conf(self.node.resolv_conf.as_deref(), relay, &fallback)?;
-        let config = defaults::configuration(self, machine, &resolv_conf)?;
-        files::write(&dir.join(DEFAULTS_FILE), format!("{config:#}\n").as_bytes())?;
         files::create_dir(&self.layout.agent_pod_manifests())?;
 
         let mut args = self.node.kubelet_args.merge(defaults::arguments(self)?);
         replace_copies(&dir.join(COPIES_DIR), &named_files(&args)?)?;
         args.remove("config").set("config-dir", files::path_text(&dir)?);
 
+        let (mut config, memory) = (defaults::configuration(self, machine, &resolv_conf)?, Memory::detect());
+        let present = UserFile::read_all(&dir, "conf")?;
+        if !eviction::is_left_to_user(present.iter().filter(|file| !file.path.ends_with(DEFAULTS_FILE)), &args) {
+            eviction::add_memory_threshold(&mut config, memory, machine.swap);
+        }
+        files::write(&dir.join(DEFAULTS_FILE), format!("{config:#}\n").as_bytes())?;
+
         let listeners = KubeletListeners::after(&UserFile::read_all(&dir, "conf")?, &args)?;
         let process =
             Process::new("kubelet", &self.program).args(args.to_command_line()).env("PATH", &self.search_path);
-        Ok(PreparedKubelet { process, listeners })
+        Ok(PreparedKubelet { process: process.envs(memory.go_variables()), listeners })
     }
 }
 
@@ -155,6 +166,9 @@ mod tests {
             built_in_dns: true,
             has_cloud_controller: true,
             credential_provider: None,
+            runtime_socket: "/cri.sock".into(),
+            image_socket: None,
+            systemd_cgroups: None,
         }
     }
 
@@ -196,5 +210,19 @@ mod tests {
             let error = kubelet(dir.path(), &[&arg]).configure(&full_machine()).unwrap_err().to_string();
             assert!(error.contains(&format!("/{name}")), "{error}");
         }
+    }
+
+    #[test]
+    fn the_users_own_thresholds_and_reservations_stand_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let drop_ins = dir.path().join("agent/etc/kubelet.conf.d");
+        let has_ours = |args: &[&str]| {
+            kubelet(dir.path(), args).configure(&Machine { swap: false, ..full_machine() }).unwrap();
+            fs::read_to_string(drop_ins.join(DEFAULTS_FILE)).unwrap().contains("memory.available")
+        };
+        assert!(has_ours(&[]) && has_ours(&["max-pods=5"]));
+        assert!(!has_ours(&["system-reserved=memory=21Gi"]) && !has_ours(&["eviction-hard=memory.available<10Mi"]));
+        fs::write(drop_ins.join("20-mine.conf"), "evictionSoft: {nodefs.available: 10%}").unwrap();
+        assert!(!has_ours(&[]));
     }
 }
