@@ -34,7 +34,9 @@ pub fn better_addresses(
     let wanted = node_addresses(chosen, service_ranges, topology);
     // Fewer addresses are what a link looks like on its way back.
     let is_usable = wanted.iter().all(is_real) && (wanted.len() >= current.len() || wanted[0] != current[0]);
-    let is_needed = !current.iter().all(is_real) || wanted.len() > current.len() || !chosen.is_empty();
+    let link_of = |addresses: &[IpAddr]| topology.link_with(*addresses.first()?).map(|link| link.index);
+    let is_asked_for = !chosen.is_empty() && link_of(&wanted) != link_of(current);
+    let is_needed = !current.iter().all(is_real) || wanted.len() > current.len() || is_asked_for;
     (wanted != current && is_usable && is_needed).then_some(wanted)
 }
 
@@ -71,6 +73,7 @@ mod tests {
         assert_eq!(moves_to("192.0.2.1", None, &[wireless]).as_deref(), Some("198.51.100.1"));
         assert_eq!(moves_to("192.168.255.254", None, &[wired]).as_deref(), Some("192.0.2.1"));
         assert_eq!(moves_to("192.0.2.1", Some("wlan0"), &[wired]), None);
+        assert_eq!(moves_to("192.0.2.1", Some("eth0"), &[("eth0", "192.0.2.9/24,192.0.2.1/24")]), None);
         assert_eq!(moves_to("192.0.2.1", Some("wlan0"), &[wired, wireless]).as_deref(), Some("198.51.100.1"));
     }
 }

@@ -35,13 +35,25 @@ const MASQUERADE_CHAIN: &str = "KUBE-POSTROUTING";
 /// Call it once the pods and the proxy have ended. A step that fails does not stop the others.
 /// Without `nft`, the machine's own is used.
 pub async fn cleanup(nft: Option<&Path>) -> Result<(), Error> {
+    cleanup_beside(nft, false).await
+}
+
+/// With `others_host_ports`, the rules of the plugin for host ports stay, since another tool uses it too.
+pub async fn cleanup_beside(nft: Option<&Path>, others_host_ports: bool) -> Result<(), Error> {
     let nft = nft.map(Path::to_owned).or_else(|| tool::find("nft")).unwrap_or_else(|| "nft".into());
     // The kubelet's, and those of a proxy or a portmap plugin that does not use nftables.
-    let is_ours = |chain: &str| ["CNI-HOSTPORT-", "CNI-DN-", "KUBE-"].iter().any(|prefix| chain.starts_with(prefix));
+    // k3s also leaves flannel's.
+    let is_ours =
+        |chain: &str| ["CNI-HOSTPORT-", "CNI-DN-", "KUBE-", "FLANNEL-"].iter().any(|it| chain.starts_with(it));
+    let (tables, is_ours): (&[&str], fn(&str) -> bool) = if others_host_ports {
+        (&OTHER_TABLES[..1], |chain| chain.starts_with("KUBE-"))
+    } else {
+        (&OTHER_TABLES, is_ours)
+    };
     let outcomes = [
         routes::ensure(&[], &[]).await,
         links::remove_ours().await,
-        remove_tables(&nft, &[&PROXY_TABLES[..], &OTHER_TABLES].concat()).await,
+        remove_tables(&nft, &[&PROXY_TABLES[..], tables].concat()).await,
         remove_iptables_chains(is_ours).await,
     ];
     outcomes.into_iter().collect()

@@ -153,7 +153,9 @@ pub fn link_plugins(source: &Path, bin: &Path) -> io::Result<()> {
         replace_symlink(source, &bin.join(bundled))?;
     }
     let existing = names(bin)?;
-    for name in plugins.iter().filter(|name| !existing.contains(name)) {
+    // k3s links its own to one program, which goes when k3s does.
+    let is_from_k3s = |name| fs::read_link(bin.join(name)).is_ok_and(|target| target.ends_with("bin/cni"));
+    for name in plugins.iter().filter(|&name| !existing.contains(name) || is_from_k3s(name)) {
         replace_symlink(&bundled.join(name), &bin.join(name))?;
     }
     for name in existing.iter().filter(|name| !plugins.contains(name)) {
@@ -227,6 +229,7 @@ mod tests {
             path
         };
         let bin = fill("the user's", &["portmap", "multus"]);
+        std::os::unix::fs::symlink(fill("k3s/bin", &["cni"]).join("cni"), bin.join("bridge")).unwrap();
         link_plugins(&fill("old", &["bridge", "portmap", "dropped"]), &bin).unwrap();
         link_plugins(&fill("new", &["bridge", "portmap"]), &bin).unwrap();
 

@@ -6,11 +6,13 @@
 
 mod addresses;
 mod attached;
+pub mod chart_paths;
 mod choice;
 mod cleanup;
 mod cni;
 mod error;
 mod firewall;
+mod following;
 mod gate;
 mod iptables;
 mod kernel;
@@ -29,10 +31,11 @@ mod user_file;
 pub use addresses::{claim_node_addresses, node_addresses};
 pub use attached::{Attached, Attachment, RecordWatch};
 pub use choice::{better_addresses, chosen_addresses};
-pub use cleanup::{cleanup, remove_kube_proxy_rules};
+pub use cleanup::{cleanup, cleanup_beside, remove_kube_proxy_rules};
 pub use cni::CniOptions;
 pub use error::Error;
-pub use firewall::{FirewallNeeds, watch_firewall};
+pub use firewall::{FirewallNeeds, inspect_firewall, watch_firewall};
+pub use following::Follower;
 pub use gate::{hold_back_pods, release_pods};
 pub use kube_proxy::KubeProxy;
 pub use links::{FALLBACK_BRIDGE, ensure_fallback_address, fallback_address};
@@ -40,6 +43,9 @@ pub use masquerade::{Masquerade, keep_masquerade};
 pub use overlay::{Overlay, OverlayHandle, Patch, Pods, Publish};
 pub use pod_network::PodNetwork;
 pub use protocols::ensure_protocol_names;
+
+/// The numbers that mark the routes which a node adds.
+pub const ROUTE_PROTOCOLS: [u8; 2] = [routes::PROTOCOL, overlay::PROTOCOL];
 
 #[cfg(test)]
 fn ranges(list: &str) -> Vec<ipnet::IpNet> {

@@ -61,9 +61,9 @@ impl Attached {
     pub fn tcp_host_ports(&self) -> Result<BTreeMap<u16, String>, Error> {
         let mut ports = BTreeMap::new();
         for pod in self.read()?.1.iter().filter(|pod| portmap::entry(pod).is_some()) {
-            for mapping in records::items(&pod.port_mappings).filter(|mapping| mapping["Protocol"] == "tcp") {
-                let address = mapping["HostIP"].as_str().and_then(|address| address.parse::<IpAddr>().ok());
-                let port = mapping["HostPort"].as_u64().and_then(|port| u16::try_from(port).ok());
+            for mapping in records::items(&pod.port_mappings).filter(|it| records::field(it, "protocol") == "tcp") {
+                let address = records::field(mapping, "hostIP").as_str().and_then(|it| it.parse::<IpAddr>().ok());
+                let port = records::field(mapping, "hostPort").as_u64().and_then(|port| u16::try_from(port).ok());
                 let port = port.filter(|_| address.is_none_or(|address| !address.is_loopback()));
                 ports.extend(port.map(|port| (port, pod.pod.clone())));
             }

@@ -111,7 +111,7 @@ impl Rules {
 
     pub fn serve(&self, pod: &Attachment) -> bool {
         let is_ours = |address: IpAddr| Family::of(address) == self.family;
-        let host_ip = |port: &Value| port["HostIP"].as_str().or(port["hostIP"].as_str())?.parse().ok();
+        let host_ip = |port: &Value| super::records::field(port, "hostIP").as_str()?.parse().ok();
         let ports = items(&pod.port_mappings).filter(|port| host_ip(port).is_none_or(is_ours)).count();
         ports == 0
             || !pod.addresses().any(|address| is_ours(address.addr()))

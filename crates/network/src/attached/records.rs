@@ -36,6 +36,12 @@ pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
+/// containerd writes `HostPort`, and cri-dockerd `hostPort`. The plugins take any case.
+pub(super) fn field<'a>(mapping: &'a Value, name: &str) -> &'a Value {
+    let found = mapping.as_object().into_iter().flatten().find(|(key, _)| key.eq_ignore_ascii_case(name));
+    found.map_or(&Value::Null, |(_, value)| value)
+}
+
 impl Attachment {
     fn parse(bytes: &[u8], network: &str) -> Option<Self> {
         let mut record: Value = serde_json::from_slice(bytes).ok()?;

@@ -70,6 +70,7 @@ fn loss(opening: Opening) -> &'static str {
         Opening::Port { purpose: Purpose::Api, .. } => "pods' calls to the API",
         Opening::Port { purpose: Purpose::Ingress, .. } => "requests to Ingresses",
         Opening::Port { purpose: Purpose::Overlay, .. } => "pod traffic from other nodes",
+        Opening::Port { purpose: Purpose::Nodes, .. } => "other nodes' connections to this server",
     }
 }
 
@@ -107,7 +108,7 @@ fn ufw(opening: Opening) -> String {
 /// A source in the trusted zone may reach anything, and firewalld itself lets replies and translated traffic pass.
 fn firewalld(opening: Opening) -> String {
     match opening {
-        Opening::Port { purpose: Purpose::Overlay | Purpose::Ingress, from, protocol, port } => {
+        Opening::Port { purpose: Purpose::Overlay | Purpose::Ingress | Purpose::Nodes, from, protocol, port } => {
             let family = if from.addr().is_ipv4() { "ipv4" } else { "ipv6" };
             format!(
                 "firewall-cmd --permanent --add-rich-rule='rule family={family} source address={from} \

@@ -14,12 +14,14 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use coracle_host::net::{Family, Topology};
 use coracle_nftables::{Table, TableId};
 use coracle_supervise::{Board, Supervisor, Tier};
 use coracle_watch::{Items, Node, View};
+use ipnet::IpNet;
 use tokio::time::{Instant, sleep};
 
 use self::advice::Editor;
@@ -111,6 +113,28 @@ async fn inspect(
         return Vec::new();
     }
     let probes = needs.probes(&Topology::read().await.unwrap_or_default(), peers, ingress_ports);
+    walk(table.program(), filters, legacy, &probes).await
+}
+
+/// One look, for a process that is not the node. `server_ports` are TCP ports, each with those who must reach it.
+pub async fn inspect_firewall(
+    nft: &Path,
+    needs: &FirewallNeeds,
+    peers: &[IpAddr],
+    ingress_ports: &[u16],
+    server_ports: &[(IpNet, u16)],
+) -> Vec<String> {
+    let topology = Topology::read().await.unwrap_or_default();
+    let probes = [needs.probes(&topology, peers, ingress_ports), needs::from_nodes(&topology, server_ports)].concat();
+    walk(nft, &filtering_tables(), legacy_filters(), &probes).await
+}
+
+async fn walk(
+    nft: &Path,
+    filters: &BTreeSet<TableId>,
+    legacy: Vec<(Iptables, String)>,
+    probes: &[Probe],
+) -> Vec<String> {
     let mut warnings = Vec::new();
     let mut judge = |family: Option<Family>, read: Option<(Editor, Rules)>| {
         let probes = probes.iter().filter(|probe| family.is_none_or(|family| family == probe.family));
@@ -120,7 +144,7 @@ async fn inspect(
     for id in filters {
         let family = [("ip", Family::V4), ("ip6", Family::V6)].into_iter().find(|(name, _)| *name == id.family);
         let family = family.map(|(_, family)| family);
-        judge(family, read_nftables(table, id, family).await);
+        judge(family, read_nftables(nft, id, family).await);
     }
     for (variant, name) in legacy {
         judge(Some(variant.family), read_iptables(variant, &name).await);
@@ -128,9 +152,10 @@ async fn inspect(
     warnings
 }
 
-async fn read_nftables(table: &Table, id: &TableId, family: Option<Family>) -> Option<(Editor, Rules)> {
+async fn read_nftables(program: &Path, id: &TableId, family: Option<Family>) -> Option<(Editor, Rules)> {
     let read = async |with_elements| {
-        let listing = table.list_as_json(id, with_elements).await.inspect_err(|error| unreadable(id, error)).ok()?;
+        let listing = coracle_nftables::list_as_json(program, id, with_elements).await;
+        let listing = listing.inspect_err(|error| unreadable(id, error)).ok()?;
         nft::parse(&listing).inspect_err(|error| unreadable(id, error)).ok()
     };
     let listed = read(false).await;

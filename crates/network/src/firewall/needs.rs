@@ -42,6 +42,7 @@ pub enum Purpose {
     Api,
     Ingress,
     Overlay,
+    Nodes,
 }
 
 #[derive(Clone, Debug)]
@@ -147,6 +148,25 @@ impl FirewallNeeds {
         }
         probes
     }
+}
+
+/// Other nodes' connections to a server, by any link and to any of its addresses.
+pub(super) fn from_nodes(topology: &Topology, server_ports: &[(IpNet, u16)]) -> Vec<Probe> {
+    let addressed = topology.links.iter().filter(|link| !link.addresses.is_empty() && link.name != BRIDGE);
+    let uplinks: Vec<_> = addressed.map(|link| link.name.clone()).collect();
+    let probe = |&(from, port): &(IpNet, u16)| Probe {
+        opening: Opening::Port { purpose: Purpose::Nodes, from, protocol: "tcp", port },
+        hook: Hook::Input,
+        family: Family::of(from.addr()),
+        from: uplinks.clone(),
+        to: vec![String::new()],
+        states: &["new"],
+        source: span(from),
+        destination: ANY,
+        protocol: TCP,
+        port: port.into()..=port.into(),
+    };
+    server_ports.iter().map(probe).collect()
 }
 
 fn forwarded(outbound: &Probe, range: IpNet, topology: &Topology) -> [Probe; 5] {

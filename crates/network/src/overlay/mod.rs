@@ -75,6 +75,15 @@ impl Overlay {
         Conf::load("vxlan", Some(path), &[]).map(drop)
     }
 
+    /// The name and the UDP port of each device that a node with these settings makes.
+    pub fn devices(backend: &str, conf: Option<&Path>, cluster_ranges: &[IpNet]) -> Result<Vec<(String, u16)>, Error> {
+        let backend = Conf::load(backend, conf, cluster_ranges)?.backend;
+        let mut devices: Vec<_> =
+            cluster_ranges.iter().filter_map(|range| backend.device(Family::of(range.addr()))).collect();
+        devices.dedup();
+        Ok(devices)
+    }
+
     /// Fails only for what the user has to correct. Trouble with links, peers or the kernel goes to the board.
     pub fn start(
         self,
