@@ -6,11 +6,14 @@
 mod custom;
 mod feed;
 mod feeder;
+#[doc(hidden)]
+pub mod fuzz;
 mod server;
 #[cfg(test)]
 mod tests;
 mod wire;
 
+pub use feeder::resolv::host_resolvers;
 pub use feeder::{Dns, DnsHandle};
 pub use server::serve;
 

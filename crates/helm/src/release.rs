@@ -85,6 +85,10 @@ pub(crate) fn plan(history: &[Revision], digest: &str, wanted: &Wanted, was_ours
         }
         _ if has_failed(last) => match wanted.policy() {
             Policy::Abort => Plan::Aborted,
+            // What k3s's helm deployed is not given up because ours cannot upgrade it.
+            _ if earlier.iter().any(|before| before.status == "deployed" && before.digest.is_empty()) => {
+                run(Action::Upgrade)
+            }
             // One failure may be the cluster's and not the chart's, so a release that has worked gets a second try.
             Policy::Reinstall if earlier.last().is_none_or(has_failed) => run(Action::Reinstall),
             Policy::Reinstall | Policy::Retry => run(Action::Upgrade),
@@ -176,6 +180,7 @@ mod tests {
             ("deployed:old failed:new", "reinstall", run(Upgrade)),
             ("deployed:old failed:new failed:new", "reinstall", run(Reinstall)),
             ("deployed:old failed:new failed:new", "retry", run(Upgrade)),
+            ("deployed: failed:new failed:new", "reinstall", run(Upgrade)),
             ("deployed:old failed:new", "abort", Plan::Aborted),
             ("deployed:old failed:bad failed:bad", "reinstall", run(Upgrade)),
             ("deployed:old failed:bad", "abort", run(Upgrade)),

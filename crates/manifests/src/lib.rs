@@ -7,6 +7,8 @@ mod addon;
 mod api;
 mod controller;
 mod file;
+#[doc(hidden)]
+pub mod fuzz;
 mod ledger;
 mod limits;
 mod metrics;
@@ -15,6 +17,7 @@ mod parse;
 mod pass;
 mod plan;
 mod prune;
+mod retire;
 mod scalar;
 mod static_files;
 #[cfg(test)]
@@ -29,6 +32,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use coracle_addon::{Cluster, Part};
+pub use retire::Retirement;
 use serde_json::json;
 pub use static_files::StaticFiles;
 use tokio::sync::watch;

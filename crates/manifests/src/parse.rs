@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::limits::{MOST_OBJECTS, MOST_VALUES};
+use crate::limits::{LONGEST_TYPE, MOST_OBJECTS, MOST_VALUES};
 use crate::object::Object;
 use crate::yaml;
 
@@ -54,9 +54,12 @@ impl Manifest {
             return fault(line, "this list has no items; write `items: []` if it is meant to be empty");
         };
         self.has_list = true;
+        // Each item gets a copy of these, so only what could be true is handed down.
+        let is_short = |text: &str| (1..=LONGEST_TYPE).contains(&text.len());
+        let is_typed = is_short(&listed_kind) && value["apiVersion"].as_str().is_some_and(is_short);
         for (index, mut item) in items.into_iter().enumerate() {
             // The API leaves both out of the items of a ConfigMapList, for one.
-            if item.is_object() && !listed_kind.is_empty() && item["kind"].is_null() && item["apiVersion"].is_null() {
+            if item.is_object() && is_typed && item["kind"].is_null() && item["apiVersion"].is_null() {
                 item["kind"] = listed_kind.as_str().into();
                 item["apiVersion"] = value["apiVersion"].clone();
             }

@@ -20,6 +20,11 @@ pub(crate) fn read(text: &str, mut take: impl FnMut(Document) -> Result<(), Faul
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| explain(&error, text))?;
         if let Some(document) = builder.take(event, span.start.line())? {
+            // Some mistakes turn a whole object into one text.
+            let source = document.value.is_string().then(|| text.lines().nth(document.line.saturating_sub(1)));
+            if let Some(cause) = source.flatten().and_then(usual_cause) {
+                return fault(document.line, cause);
+            }
             take(document)?;
         }
     }
@@ -29,6 +34,10 @@ pub(crate) fn read(text: &str, mut take: impl FnMut(Document) -> Result<(), Faul
 /// Puts the usual causes in words; the parser names only the symptom, often a line late.
 fn explain(error: &ScanError, text: &str) -> Fault {
     let line = error.marker().line().min(text.lines().count()).max(1);
+    // The parser looks ahead through brackets, and so meets its own limit before ours.
+    if error.info().contains("recursion limit") {
+        return Fault { line, message: too_deep() };
+    }
     let mut suspects = (1..).zip(text.lines()).skip(line.saturating_sub(2)).take(2);
     let known = suspects.find_map(|(line, source)| Some(Fault { line, message: usual_cause(source)?.to_owned() }));
     known.unwrap_or_else(|| {
@@ -40,6 +49,10 @@ fn explain(error: &ScanError, text: &str) -> Fault {
     })
 }
 
+fn too_deep() -> String {
+    format!("values nest over {DEEPEST} deep; flatten them")
+}
+
 fn usual_cause(source: &str) -> Option<&'static str> {
     let indentation = &source[..source.len() - source.trim_start().len()];
     if indentation.contains('\t') {
@@ -48,6 +61,8 @@ fn usual_cause(source: &str) -> Option<&'static str> {
         Some("this line has a no-break space, as text copied from a web page often does; use plain spaces")
     } else if source.starts_with("```") {
         Some("this line is a Markdown code fence; remove it, and the one that closes it")
+    } else if source.trim_start().starts_with("//") {
+        Some("this line is a `//` comment, which neither JSON nor YAML has; remove it")
     } else if source.starts_with("<<<<<<<") {
         Some("this line marks a merge conflict; resolve it")
     } else {
@@ -146,7 +161,7 @@ impl Builder {
         self.total.values += size.values;
         self.total.bytes += size.bytes;
         if self.open.len() + size.depth > DEEPEST {
-            return fault(line, format!("values nest over {DEEPEST} deep; flatten them"));
+            return fault(line, too_deep());
         }
         if self.total.values > MOST_VALUES || self.total.bytes > 2 * LARGEST_FILE {
             let limit = format!("{MOST_VALUES} values or {} MiB", (2 * LARGEST_FILE) >> 20);

@@ -7,6 +7,8 @@ mod api;
 mod certificate;
 mod collector;
 mod figures;
+#[doc(hidden)]
+pub mod fuzz;
 mod kubelet;
 mod registration;
 mod shortcut;
@@ -118,19 +120,6 @@ pub fn step_aside(cluster: Cluster, endpoint: SocketAddr, servers: watch::Receiv
     let server = cluster.server.clone();
     let own = Own { server, endpoint, bundle: Vec::new(), signer: String::new(), reserved: Vec::new() };
     drop(Keeper { views: Views::start(&cluster), cluster, own, servers }.start(false));
-}
-
-/// One request to kube-apiserver, with JSON both ways.
-async fn send(
-    client: &kube::Client,
-    method: http::Method,
-    path: &str,
-    body: Option<&serde_json::Value>,
-) -> kube::Result<serde_json::Value> {
-    let kind = if method == http::Method::PATCH { "application/apply-patch+yaml" } else { "application/json" };
-    let request = http::Request::builder().method(method).uri(path).header("content-type", kind);
-    let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-    client.request(request.body(body).map_err(kube::Error::HttpError)?).await
 }
 
 #[cfg(test)]

@@ -41,7 +41,7 @@ impl Shortcut {
                 Some(found) => found,
                 // kube-apiserver dials while it starts, and the views fill only once it is ready.
                 None => {
-                    let asking = crate::send(&self.direct, Method::GET, path, None);
+                    let asking = coracle_addon::send(&self.direct, Method::GET, path, None);
                     let Ok(Ok(list)) = tokio::time::timeout(LOOKUP_TIMEOUT, asking).await else { continue };
                     list["items"].as_array().into_iter().flatten().any(leads_there)
                 }

@@ -109,7 +109,8 @@ impl PortReporter {
     /// From the API, which knows of a pod before its rules exist, whatever the network plugin.
     fn watch_host_ports(&self) -> View<Vec<Port>> {
         let here = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", self.node);
-        let config = watcher::Config::default().fields(&here);
+        // k3s's own load balancer is on its way out after a migration, and must not cost a Service its addresses.
+        let config = watcher::Config::default().fields(&here).labels("!svccontroller.k3s.cattle.io/svcname");
         View::start(&self.supervisor, kube::Api::all(self.client.clone()), config, host_ports)
     }
 }

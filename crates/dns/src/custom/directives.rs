@@ -45,7 +45,10 @@ impl Reader<'_> {
             ["forward", ..] => return Err("forward needs a zone and at least one address".to_owned()),
             ["rewrite", arguments @ ..] => {
                 let inside = line.block.iter().flat_map(Line::words);
-                block.rewrites.push(rewrite(&arguments.iter().copied().chain(inside).collect::<Vec<_>>())?);
+                let rule = rewrite(&arguments.iter().copied().chain(inside).collect::<Vec<_>>())?;
+                // Each pattern costs the server as much as a rule. The usual two are free.
+                self.count_rules((rule.answer_names.len() + rule.answer_values.len()).saturating_sub(2))?;
+                block.rewrites.push(rule);
             }
             ["cache"] | ["cache", _] => {
                 block.cache_seconds = Some(words.get(1).map_or(Ok(CACHE_SECONDS), |word| seconds(word))?);

@@ -108,6 +108,15 @@ fn address(word: &str) -> Option<SocketAddr> {
     Some(SocketAddrV6::new(address.parse().ok()?, PORT, 0, index).into())
 }
 
+/// The resolvers that the file names and cluster DNS would ask, and the warning if it names `own` addresses too.
+pub fn host_resolvers(given: Option<&Path>, own: &[IpAddr]) -> (Vec<SocketAddr>, Option<String>) {
+    let path = given.unwrap_or(Path::new(HOST_FILE));
+    match choose(path, read(path), own) {
+        (Upstreams { public: true, .. }, _) => (Vec::new(), None),
+        (Upstreams { addresses, .. }, warning) => (addresses, warning),
+    }
+}
+
 /// Whom to ask, and what to warn of.
 pub fn choose(path: &Path, servers: Vec<SocketAddr>, own: &[IpAddr]) -> (Upstreams, Option<String>) {
     let path = path.display();

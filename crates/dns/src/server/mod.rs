@@ -24,7 +24,6 @@ use std::rc::Rc;
 
 use coracle_packet::{Control, DRAIN, Event};
 use rustix::net::SocketType;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 
 use crate::feed::{Feed, Notice};
@@ -33,8 +32,7 @@ use resolver::Resolver;
 /// Returns when the supervisor retires this process.
 pub fn serve(control: Control) -> anyhow::Result<()> {
     // Each connection and each forwarded query takes a descriptor, and their own limits add up to more than 1024.
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    coracle_host::allow_many_open_files();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let work = LocalSet::new();
     // As a task, or it would be polled along with every query.
@@ -65,7 +63,7 @@ async fn follow(mut control: Control) -> io::Result<()> {
                 has_state |= is_whole;
                 resolver.state.borrow_mut().take(feed);
                 if is_whole {
-                    release_memory();
+                    coracle_host::release_free_memory();
                 }
             }
             Event::Descriptor(name, socket) => drop(lent.insert(name, socket)),
@@ -78,15 +76,6 @@ async fn follow(mut control: Control) -> io::Result<()> {
         while has_state && let Some((name, socket)) = lent.pop_first() {
             serving.insert(name, Listening::start(socket, resolver.clone())?);
         }
-    }
-}
-
-/// The state that was replaced would otherwise stay with the process.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
 

@@ -33,6 +33,7 @@ fn each_thing_without_effect_is_named_with_its_line() {
         ("a.override", "loop \"\n", "line 1: this quotation mark"),
         ("a.override", &"a { ".repeat(100_000), "nested too deeply"),
         ("a.override", &"forward . 192.0.2.1\n".repeat(1001), "line 1001: there may be at most 1000"),
+        ("a.override", &format!("rewrite name exact a b {}", "answer name a b ".repeat(1002)), "at most 1000"),
         ("a.override", &format!("hosts /dev/null {}", "0.0.0.0/1 ".repeat(100_000)), "at most 30000 zones"),
         (
             "a.override",

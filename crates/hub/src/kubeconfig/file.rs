@@ -65,7 +65,7 @@ pub fn parse(bytes: &[u8]) -> Result<Parts, KubeconfigError> {
     if bytes.len() > LARGEST {
         return Err(KubeconfigError::TooLarge);
     }
-    let file = deserialize(&text(bytes).ok_or(KubeconfigError::NotText)?)?;
+    let file = deserialize(&coracle_config::decode_text(bytes).or(Err(KubeconfigError::NotText))?)?;
     let contexts = file.contexts.unwrap_or_default();
     let current = match (given(file.current_context), contexts.as_slice()) {
         (Some(name), _) => name,
@@ -103,15 +103,12 @@ pub fn parse(bytes: &[u8]) -> Result<Parts, KubeconfigError> {
     })
 }
 
-/// PowerShell saves what a command prints as UTF-16.
-fn text(bytes: &[u8]) -> Option<String> {
-    let (encoding, mark) = encoding_rs::Encoding::for_bom(bytes).unwrap_or((encoding_rs::UTF_8, 0));
-    encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]).map(Into::into)
-}
-
 /// The parsers' own messages quote the text around a fault, so only its place is told.
 fn deserialize(text: &str) -> Result<File, KubeconfigError> {
     serde_json::from_str(text).or_else(|_| serde_saphyr::from_str(text)).map_err(|error| {
+        if let Some((line, cause)) = coracle_config::yaml::typing_mistake(text) {
+            return KubeconfigError::Mistyped { line, cause };
+        }
         let (line, column) = error.location().map_or((1, 1), |place| (place.line(), place.column()));
         KubeconfigError::Malformed { line, column }
     })

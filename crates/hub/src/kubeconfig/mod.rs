@@ -35,6 +35,8 @@ pub enum KubeconfigError {
     NotText,
     #[error("this is not a kubeconfig in YAML or JSON; the fault is at line {line}, column {column}")]
     Malformed { line: u64, column: u64 },
+    #[error("this is not a kubeconfig: line {line}: {cause}")]
+    Mistyped { line: usize, cause: &'static str },
     #[error("the kubeconfig has {0} contexts and no current-context; choose one with `kubectl config use-context`")]
     NoContext(usize),
     #[error("the kubeconfig must define the {kind} {name:?} once, and does so {found} times")]

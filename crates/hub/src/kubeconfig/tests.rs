@@ -104,6 +104,15 @@ fn an_unfit_field_is_named() {
 }
 
 #[test]
+fn a_usual_typing_mistake_is_named() {
+    let text = yaml("", "token: a");
+    for (text, cause) in [(format!("```\n{text}\n```"), "code fence"), (text.replace(": ", ":\u{a0}"), "no-break")] {
+        let error = Kubeconfig::parse(text.as_bytes()).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
 fn floods_are_refused() {
     assert_eq!(Kubeconfig::parse(&vec![b' '; LARGEST + 1]), Err(KubeconfigError::TooLarge));
     let laughs: String = (1..40).map(|n| format!("a{n}: &a{n} [*a{m}, *a{m}, *a{m}]\n", m = n - 1)).collect();

@@ -83,6 +83,8 @@ fn a_typed_list_gives_its_kind_and_a_named_one_is_an_object() {
 fn a_fault_has_its_line_and_its_cause() {
     for (text, line, cause) in [
         (format!("{HEAD}data:\n\ta: b\n"), 6, "tab"),
+        (HEAD.replace(": ", ":\u{a0}"), 1, "no-break space"),
+        ("// The shop\n{\n  \"kind\": \"Pod\"\n}".into(), 1, "`//` comment"),
         (format!("{HEAD}{HEAD}"), 5, "`---`"),
         (format!("{HEAD}---\n\napiVersion: v1\nkind: Pod\n"), 7, "metadata.name"),
         (format!("{HEAD}data:\n  a: {{{{ .Values.a }}}}\n"), 6, "template"),
@@ -110,8 +112,13 @@ fn what_is_over_a_limit_is_refused() {
     let bomb = format!("a0: &a0 {}\n{}", "x".repeat(1000), (0..12).map(level).collect::<String>());
     assert!(fault(bomb).message.contains("aliases"));
     assert!(fault(format!("a: {}{}", "[".repeat(130), "]".repeat(130))).message.contains("nest"));
+    for endless in [format!("a: {}", "[".repeat(100_000)), "- ".repeat(100_000)] {
+        assert!(fault(endless).message.contains("nest over 120"));
+    }
     assert!(parse(format!("{{\"a\": {}", "[".repeat(100_000)).as_bytes(), true).is_err());
     assert!(fault(format!("{HEAD}---\n").repeat(2001)).message.contains("over 2000 objects"));
+    let copied_into_each_item = json!({"apiVersion": "v".repeat(1000), "kind": "ListList", "items": [{"items": []}]});
+    assert!(fault(copied_into_each_item.to_string()).message.contains("lacks apiVersion"));
 }
 
 #[test]

@@ -36,7 +36,7 @@ impl Access {
             return Ok(());
         }
         let failed = |error| (StatusCode::SERVICE_UNAVAILABLE, format!("cannot review access: {}", describe(error)));
-        let answer = crate::send(&self.client, Method::POST, REVIEWS, Some(&review)).await.map_err(failed)?;
+        let answer = coracle_addon::send(&self.client, Method::POST, REVIEWS, Some(&review)).await.map_err(failed)?;
         if answer["status"]["allowed"] != true {
             let (spec, resource) = (&review["spec"], query.resource.plural());
             let (user, verb) = (&spec["user"], spec["resourceAttributes"]["verb"].as_str().unwrap_or_default());

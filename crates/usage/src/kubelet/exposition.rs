@@ -25,7 +25,7 @@ struct Parts {
 }
 
 /// A sample without a time counts as taken `now`, in Unix milliseconds. Errors do not quote the node.
-pub(super) fn parse(text: &str, now: i64) -> Result<Samples, String> {
+pub(crate) fn parse(text: &str, now: i64) -> Result<Samples, String> {
     let mut found = BTreeMap::<Series, Parts>::new();
     for (index, line) in text.lines().enumerate() {
         let line = line.trim_start();

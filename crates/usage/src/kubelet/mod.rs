@@ -3,7 +3,7 @@
 //! A kubelet must prove its node's name, since a node chooses its own addresses. It is shown a client certificate, so
 //! it learns nothing that it could use itself.
 
-mod exposition;
+pub(crate) mod exposition;
 mod summary;
 
 use std::net::SocketAddr;

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use coracle_addon::Cluster;
+use coracle_addon::{Cluster, send};
 use coracle_supervise::{Backoff, Tier};
 use coracle_watch::{Items, MANAGED_BY, MANAGER, View, describe, has_code};
 use futures::future::BoxFuture;
@@ -25,7 +25,7 @@ use objects::{AGGREGATED_ROLE, API_SERVICE, BINDINGS, NAMESPACE, READER_ROLE, RO
 pub(crate) use objects::{HOST, Own, SERVICE_LIST, SERVICE_PORT, SLICE_LIST, destination};
 use plan::{Seen, Step};
 
-use crate::{GROUP_VERSION, PART, send};
+use crate::{GROUP_VERSION, PART};
 
 const TOPIC: &str = "metrics API";
 /// Between writes, so that whoever undoes them cannot keep us busy.

@@ -182,6 +182,11 @@ pub fn remove(place: &Place, stop: &CancellationToken) -> io::Result<()> {
     parent.sync()
 }
 
+/// Removes `name` in `dir` with all that is in it. It follows no link, and fails at a mount.
+pub fn remove_tree(dir: &Path, name: &OsStr) -> io::Result<()> {
+    remove(&Place { root: dir.into(), parents: Vec::new(), name: name.into() }, &CancellationToken::new())
+}
+
 fn changing() -> io::Error {
     io::Error::other("something still writes to it")
 }

@@ -20,6 +20,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
+pub use self::disk::remove_tree;
 use self::place::Place;
 use self::record::Record;
 use crate::PART;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use coracle_gateway::proxy::{Failure, Options, TcpDial, Upgrade, Upstream, hop};
-use coracle_gateway::{Body, body, status};
+use coracle_gateway::{Body, body, status, try_again};
 use futures::FutureExt;
-use http::header::{AUTHORIZATION, RETRY_AFTER};
+use http::header::AUTHORIZATION;
 use http::uri::Scheme;
 use http::{HeaderValue, Method, Request, Response, StatusCode, request};
 use http_body_util::{BodyExt, Limited};
@@ -217,11 +217,4 @@ impl FarEnd {
     fn what(&self) -> &'static str {
         if self.is_gateway() { "the gateway" } else { "kube-apiserver" }
     }
-}
-
-/// Only for a request that had no effect: clients repeat even a write.
-fn try_again(message: &str) -> Response<Body> {
-    let mut response = status(StatusCode::SERVICE_UNAVAILABLE, message);
-    response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-    response
 }
