@@ -1,6 +1,7 @@
 //! Joins the cluster, or starts from what the last join left; and joins again whenever a certificate is due.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,11 +9,12 @@ use coracle_components::Components;
 use coracle_config::AgentSettings;
 use coracle_host::fs;
 use coracle_host::net::Topology;
-use coracle_join::{ClusterConfig, Enrolment, Found, JoinError, Membership, NodeFiles, NodeIdentity};
+use coracle_join::{ClusterConfig, Enrolment, Found, JoinError, Membership, NodeFiles, NodeIdentity, NodeLeaf};
 use coracle_pki::{Chain, Token, clock};
 use coracle_supervise::{Supervisor, Tier};
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tokio::sync::Notify;
 
 use crate::servers::Known;
 use crate::{Joined, LocalServer};
@@ -29,6 +31,17 @@ pub(crate) fn given_roots(settings: &AgentSettings) -> Result<Option<Vec<u8>>> {
     settings.join.server_ca_file.as_deref().map(|path| read(path).context("--server-ca-file")).transpose()
 }
 
+pub(crate) fn enrolment(settings: &AgentSettings) -> Result<Enrolment> {
+    fs::create_private_dir(&settings.layout.agent())?;
+    Ok(Enrolment {
+        identity: NodeIdentity::load(&settings.node, &settings.layout)?,
+        token: token(settings)?,
+        given_roots: given_roots(settings)?,
+        files: NodeFiles::new(&settings.layout),
+        timeout: settings.join.timeout,
+    })
+}
+
 pub(crate) async fn join<'a>(
     settings: &'a AgentSettings,
     local: Option<LocalServer>,
@@ -36,15 +49,9 @@ pub(crate) async fn join<'a>(
     components: &'a Components,
     supervisor: &'a Supervisor,
 ) -> Result<Joined<'a>> {
-    fs::create_private_dir(&settings.layout.agent())?;
-    let (identity, files) = (NodeIdentity::load(&settings.node, &settings.layout)?, NodeFiles::new(&settings.layout));
-    let enrolment = Enrolment {
-        token: token(settings)?,
-        given_roots: given_roots(settings)?,
-        identity: identity.clone(),
-        files: files.clone(),
-        timeout: settings.join.timeout,
-    };
+    let enrolment = enrolment(settings)?;
+    let (identity, files) = (enrolment.identity.clone(), enrolment.files.clone());
+    NodeLeaf::ALL.into_iter().try_for_each(|leaf| files.leaf(leaf).finish_replacement())?;
     if enrolment.token.as_ref().is_some_and(|token| token.ca_hash.is_none())
         && enrolment.given_roots.is_none()
         && !files.server_ca().exists()
@@ -68,8 +75,11 @@ pub(crate) async fn join<'a>(
             }
         },
     };
+    let heard = membership.config.as_ref().filter(|_| !is_alone && local.is_none());
+    crate::minor::settle(&settings.layout, components.minor(), heard)?;
     let addresses = node_addresses(settings, &membership).await?;
-    supervisor.background(Tier::Client, joiner.keep(first, membership.clone()));
+    let rejoin = Arc::new(Notify::new());
+    supervisor.background(Tier::Client, joiner.keep(first, membership.clone(), Arc::clone(&rejoin)));
     Ok(Joined {
         settings,
         local,
@@ -84,6 +94,7 @@ pub(crate) async fn join<'a>(
         addresses,
         files,
         known,
+        rejoin,
     })
 }
 
@@ -117,23 +128,27 @@ impl Joiner {
         let certified = |membership: Membership| async move {
             Ok([node_addresses(settings, &membership).await?, settings.node.external_ips.clone()].concat())
         };
-        let found = self.enrolment.join(self.supervisor.board(), &self.known.to_race(), certified).await?;
+        let (enrolment, board) = (&self.enrolment, self.supervisor.board());
+        let found =
+            self.known.racing(|servers| async move { enrolment.join(board, &servers, certified).await }).await?;
         if let Some(config) = &found.membership.config {
-            self.known.learn(config, found.api_servers.iter().copied().collect());
+            self.known.learn_from_join(config, found.api_servers.iter().copied().collect());
         }
         Ok(found)
     }
 
     /// `started_from` is what the node's programs were given.
-    async fn keep(self, first: Joining, started_from: Membership) {
+    async fn keep(self, first: Joining, started_from: Membership, rejoin: Arc<Notify>) {
         let mut outcome = first.await;
         // Programs that started on expired certificates hold connections that will never work.
         let mut stale = outcome.as_ref().is_ok_and(|found| found.certified.replaced);
         loop {
+            let mut was_asked = false;
             match outcome {
                 Ok(found) if !stale && found.membership.config == started_from.config => {
-                    while clock::now() < found.certified.due {
-                        tokio::time::sleep(clock::nap_until(found.certified.due)).await;
+                    while !was_asked && clock::now() < found.certified.due {
+                        let nap = clock::nap_until(found.certified.due);
+                        was_asked = tokio::time::timeout(nap, rejoin.notified()).await.is_ok();
                     }
                 }
                 Ok(_) => {
@@ -147,7 +162,8 @@ impl Joiner {
                     tokio::time::sleep(PATIENCE).await;
                 }
             }
-            (outcome, stale) = (self.clone().join().await, false);
+            outcome = self.clone().join().await;
+            stale = was_asked && outcome.as_ref().is_ok_and(|found| found.certified.replaced);
         }
     }
 }

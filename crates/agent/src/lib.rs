@@ -2,25 +2,34 @@
 
 mod addons;
 mod check;
+mod compatibility;
 mod joining;
+mod marks;
+mod minor;
 mod moving;
 mod networking;
+mod own_runtime;
 mod proxying;
 mod registration;
 mod servers;
+mod standing;
 mod workloads;
 
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
-pub use check::{check_agent, check_node};
+pub use check::{check_agent, check_containerd, check_node, check_runtime};
+pub use compatibility::crictl_config;
 use coracle_components::{Components, Program};
 use coracle_config::{AgentSettings, ServerUrl, ServiceProxy};
 use coracle_join::{ClusterConfig, NodeFiles, NodeIdentity};
 use coracle_supervise::Supervisor;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+pub use minor::choose_minor;
+
+const SYSTEM_DIRS: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
 /// The server that this node is part of.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +38,7 @@ pub struct LocalServer {
     pub api: SocketAddr,
     /// Its address among the API's endpoints. It needs no tunnel to reach its own node.
     pub advertised: SocketAddr,
-    /// The other members of managed etcd know it by its address, so it cannot simply take another.
+    /// It runs a member of managed etcd, and so holds etcd's ports.
     pub is_etcd_member: bool,
 }
 
@@ -51,6 +60,8 @@ struct Joined<'a> {
     addresses: Vec<IpAddr>,
     files: NodeFiles,
     known: servers::Known,
+    /// Has the node join again before a certificate is due.
+    rejoin: std::sync::Arc<tokio::sync::Notify>,
 }
 
 /// What a node with these settings runs.
@@ -92,16 +103,18 @@ impl Joined<'_> {
         let own =
             coracle_watch::watch_nodes(self.supervisor, api.as_kubelet.clone(), Some(self.identity.name.as_str()));
         self.follow_addresses();
+        self.provide_k3s_paths()?;
         self.gate_pods()?;
         let mut tunnels = None;
-        let workloads = self.start_workloads(|kubelet| {
+        let workloads = self.start_workloads(&api, |kubelet| {
             tunnels = self.start_tunnels(&api, kubelet)?;
             Ok(())
         });
         if self.is_plain {
             workloads.await?;
         } else {
-            self.annotate(api.as_kubelet.clone(), own.clone());
+            self.follow_standing(api.supervisor.clone());
+            self.annotate(&api, own.clone());
             let nodes = coracle_watch::watch_nodes(self.supervisor, api.as_proxy.clone(), None);
             tokio::try_join!(workloads, self.start_networking(&api, nodes))?;
         }
@@ -115,7 +128,7 @@ impl Joined<'_> {
     /// Ours come first: containerd must find the shim and runc that belong to it.
     fn search_path(&self) -> Result<OsString> {
         let inherited = std::env::var_os("PATH").unwrap_or_default();
-        let system = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(Into::into);
+        let system = SYSTEM_DIRS.map(Into::into);
         let dirs = self.components.bin_dirs().into_iter().chain(std::env::split_paths(&inherited)).chain(system);
         std::env::join_paths(dirs.filter(|dir| dir.is_absolute()))
             .context("a directory of programs has a colon in its path; move it")

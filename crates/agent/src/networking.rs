@@ -211,9 +211,17 @@ async fn remake_strays(network: &PodNetwork, attached: &Attached, pods: &Pods, o
         }
         // Such a late one has also brought its gateway back.
         network.write_cni(pods, options).await?;
-        coracle_runtime::containerd_ready().await;
+        let external = coracle_runtime::Cri::last_external(&network.layout);
+        if external.is_none() {
+            coracle_runtime::containerd_ready().await;
+        }
         for stray in strays {
-            if coracle_runtime::end_sandbox(&stray.sandbox).await? {
+            let has_ended = match &external {
+                // It refuses a sandbox that it does not know.
+                Some(runtime) => runtime.stop_sandbox(&stray.sandbox).await.is_ok(),
+                None => coracle_runtime::end_sandbox(&stray.sandbox).await?,
+            };
+            if has_ended {
                 tracing::warn!("restarting the pod {}, whose address is outside the node's pod range", stray.pod);
             }
         }

@@ -5,17 +5,18 @@ use std::net::IpAddr;
 use coracle_config::{Args, EgressMode, ExtraArgs};
 use coracle_supervise::Tier;
 use coracle_watch::{Items, Node, View};
-use k8s_openapi::api::core::v1 as core;
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::Joined;
+use crate::marks::{Marker, Marks};
+use crate::servers::Api;
 
 impl Joined<'_> {
     /// By these k3s's marks a server knows to expect a tunnel, and whether pods can be reached through it. The
     /// cloud controller takes the Node's addresses from them.
-    pub(crate) fn annotate(&self, client: kube::Client, own: View<Node>) {
+    pub(crate) fn annotate(&self, api: &Api, own: View<Node>) {
         let node = &self.settings.node;
         let reaches_pods = matches!(self.egress_mode(), EgressMode::Pod | EgressMode::Cluster);
         let name = self.identity.name.to_string();
@@ -30,9 +31,14 @@ impl Joined<'_> {
                 "k3s.io/external-dns": list(&node.external_dns),
             },
         }});
-        let nodes = kube::Api::all(client);
+        let marker = Marker {
+            now: Marks::of(node),
+            nodes: kube::Api::all(api.as_kubelet.clone()),
+            supervisor: api.supervisor.clone(),
+            board: self.supervisor.board().clone(),
+        };
         self.supervisor.task("annotating this node", move || {
-            keep_annotated(nodes.clone(), name.clone(), patch.clone(), own.clone())
+            keep_annotated(marker.clone(), name.clone(), patch.clone(), own.clone())
         });
     }
 
@@ -92,19 +98,17 @@ fn obstacle(node: Option<&Node>, boot: &str, was_ready: bool, has_cloud: bool) -
     }
 }
 
-async fn keep_annotated(
-    nodes: kube::Api<core::Node>,
-    name: String,
-    patch: Value,
-    mut own: View<Node>,
-) -> Result<(), String> {
+async fn keep_annotated(marker: Marker, name: String, patch: Value, mut own: View<Node>) -> Result<(), String> {
     let mut done = String::new();
     loop {
-        done = own.wait_for(|nodes| nodes.values().map(|node| node.uid.clone()).find(|uid| *uid != done)).await;
-        nodes
-            .patch_metadata(&name, &PatchParams::default(), &Patch::Merge(&patch))
-            .await
-            .map_err(coracle_watch::describe)?;
+        let node = own.wait_for(|nodes| nodes.values().find(|node| node.uid != done).cloned()).await;
+        let mut patch = patch.clone();
+        if !node.has_marks {
+            patch["metadata"]["annotations"][coracle_watch::MARKS_ANNOTATION] = marker.now.presumed().text().into();
+        }
+        let patched = marker.nodes.patch_metadata(&name, &PatchParams::default(), &Patch::Merge(&patch)).await;
+        marker.apply(&name, patched.map_err(coracle_watch::describe)?.metadata).await?;
+        done = node.uid;
     }
 }
 

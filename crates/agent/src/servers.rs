@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use coracle_balancer::{Balancer, HttpsProbe, Remembered, Servers};
@@ -30,6 +31,8 @@ type Addresses = BTreeSet<SocketAddr>;
 pub(crate) struct Known {
     given: Vec<ServerUrl>,
     learned: watch::Sender<Addresses>,
+    /// The `kubernetes` endpoints have been read.
+    is_watched: Arc<AtomicBool>,
     /// `None` for a server's own node, which joins through that server alone.
     file: Option<PathBuf>,
 }
@@ -39,6 +42,7 @@ impl Known {
         let mut known = Self {
             given: settings.join.servers.clone(),
             learned: watch::Sender::default(),
+            is_watched: Arc::default(),
             file: (!is_local).then(|| files.remembered_servers()),
         };
         let remembered = known.file.as_deref().map(Remembered::load).unwrap_or_default();
@@ -50,10 +54,33 @@ impl Known {
         known
     }
 
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Addresses> {
+        self.learned.subscribe()
+    }
+
+    /// Runs `race` on the servers, and anew whenever an agent hears of others.
+    pub(crate) async fn racing<Race: Future>(&self, race: impl Fn(Vec<ServerUrl>) -> Race) -> Race::Output {
+        loop {
+            let mut learned = self.subscribe();
+            tokio::select! {
+                biased;
+                outcome = race(self.to_race()) => return outcome,
+                Ok(()) = learned.changed(), if self.file.is_some() => {}
+            }
+        }
+    }
+
     pub(crate) fn to_race(&self) -> Vec<ServerUrl> {
         let learned = self.learned.borrow();
         let others = learned.iter().filter(|_| self.file.is_some()).map(|address| ServerUrl::from(*address));
         self.given.iter().cloned().chain(others.filter(|url| !self.given.contains(url))).collect()
+    }
+
+    /// A join that ends late may bring an older list than the watch has, which would not send its own again.
+    pub(crate) fn learn_from_join(&self, cluster: &ClusterConfig, api_servers: Addresses) {
+        if !self.is_watched.load(Ordering::Relaxed) {
+            self.learn(cluster, api_servers);
+        }
     }
 
     /// An empty list means that every server is restarting; the old addresses are the way back.
@@ -160,8 +187,12 @@ impl Joined<'_> {
             preferred: on_port(known, port).iter().map(ToString::to_string).collect(),
             fallback: fallback.clone(),
         });
-        let probe = HttpsProbe::new(self.tls(NodeLeaf::KubeletClient)?, ServerName::try_from(API_NAME)?, health);
-        Balancer::start(self.supervisor, name, listener, servers, Arc::new(probe));
+        let (tls, expected) = (self.tls(NodeLeaf::KubeletClient)?, ServerName::try_from(API_NAME)?);
+        let probe = |path| HttpsProbe::new(tls.clone(), expected.clone(), path);
+        let balancer = Balancer::start(self.supervisor, name, listener, servers, Arc::new(probe(health)));
+        if port.is_none() {
+            self.await_moved_servers(&balancer, probe("/ping"));
+        }
         Ok(address)
     }
 
@@ -176,7 +207,9 @@ impl Joined<'_> {
         let (known, cluster) = (self.known.clone(), self.cluster.clone());
         self.supervisor.background(Tier::Client, async move {
             loop {
-                known.learn(&cluster, view.current(|slices| slices.values().flatten().copied().collect()).await);
+                let listed = view.current(|slices| slices.values().flatten().copied().collect()).await;
+                known.is_watched.store(true, Ordering::Relaxed);
+                known.learn(&cluster, listed);
                 view.changed().await;
             }
         });
@@ -184,10 +217,8 @@ impl Joined<'_> {
         if mode == EgressMode::Disabled {
             return Ok(None);
         }
-        let own = self.local.map(|local| local.advertised.ip());
         let client = TunnelClient {
-            servers: self
-                .derive(move |known| known.iter().filter(|server| Some(server.ip()) != own).copied().collect()),
+            servers: self.known.subscribe(),
             tls: self.tls(NodeLeaf::KubeletClient)?,
             node: self.identity.name.to_string(),
             node_addresses: [&self.addresses[..], &self.settings.node.external_ips].concat(),
@@ -196,7 +227,7 @@ impl Joined<'_> {
             cluster_ranges: self.cluster.pod_ranges(),
             client: api.as_kubelet.clone(),
         };
-        Ok(Some(client.start(self.supervisor)))
+        Ok(Some(client.start_except(self.local.map(|local| local.advertised.ip()), self.supervisor)))
     }
 
     /// Servers from before the modes name none, and mean the default.

@@ -9,18 +9,33 @@ use coracle_host::fs;
 use coracle_host::machine::Machine;
 use coracle_host::notify::FileWatch;
 use coracle_join::NodeLeaf;
-use coracle_runtime::{BadArchive, Containerd, Images, Kubelet, containerd_ready};
-use coracle_supervise::{Backoff, Board, Child};
+use coracle_registries::Registries;
+use coracle_runtime::{BadArchive, Containerd, Cri, Images, Kubelet, Plan, containerd_ready};
+use coracle_supervise::{Backoff, Board, Child, Tier};
 
 use crate::Joined;
 
 impl Joined<'_> {
     /// Tells `listening` where the kubelet will be.
-    pub(crate) async fn start_workloads(&self, listening: impl FnOnce(SocketAddr) -> Result<()>) -> Result<()> {
+    pub(crate) async fn start_workloads(
+        &self,
+        api: &crate::servers::Api,
+        listening: impl FnOnce(SocketAddr) -> Result<()>,
+    ) -> Result<()> {
         let machine = Machine::detect();
-        self.start_containerd(&machine).await?;
-        self.import_images().await;
-        let kubelet = self.kubelet()?.prepare(&machine)?;
+        coracle_runtime::settle_runtime(&self.settings.layout, &self.settings.runtime).await?;
+        if let Some(docker) = coracle_runtime::Docker::of(&self.settings.runtime) {
+            self.start_docker_shim(&docker).await?;
+        }
+        let systemd_cgroups = if self.settings.runtime.endpoint.is_some() {
+            self.reach_own_runtime().await
+        } else {
+            let plan = self.start_containerd(&machine).await?;
+            self.import_images(plan.snapshotter).await;
+            Some(plan.systemd_cgroups)
+        };
+        self.announce_taints(api).await;
+        let kubelet = self.kubelet(systemd_cgroups)?.prepare(&machine)?;
         let child = self.supervisor.spawn(kubelet.process.envs(self.no_proxy()));
         if let Some((certificate, _)) = self.serving() {
             let follow = move || restart_at_renewal(child.clone(), certificate.clone());
@@ -35,31 +50,62 @@ impl Joined<'_> {
         Ok(())
     }
 
-    async fn start_containerd(&self, machine: &Machine) -> Result<()> {
+    async fn start_containerd(&self, machine: &Machine) -> Result<Plan> {
         check_runc(&self.components.path(Program::Runc)).await?;
         let containerd = Containerd {
             program: self.components.path(Program::Containerd),
             search_path: self.search_path()?,
             layout: self.settings.layout.clone(),
-            runtime: self.settings.runtime.clone(),
+            runtime: self.runtime_settings(),
             own_cni: self.has_own_cni(),
             debug: self.settings.logging.debug,
+            registries: self.apply_registries()?,
         };
         // A registry outside the cluster may well be behind the proxy, also one known by its address.
         let ranges = [self.cluster.pod_ranges(), self.cluster.service_ranges()].concat();
         let direct = ranges.iter().map(ToString::to_string).chain(self.addresses.iter().map(ToString::to_string));
         let no_proxy = coracle_host::proxy::bypass(&self.cluster.cluster_domain, direct);
-        self.supervisor.spawn(containerd.prepare(machine)?.envs(no_proxy));
+        let mut plan = containerd.plan(machine)?;
+        let process = containerd.prepare(&mut plan, machine)?.envs(no_proxy);
+        if let Some((plugin, socket)) = plan.plugin.clone() {
+            self.supervisor.spawn(plugin);
+            self.supervisor.retry("the snapshotter", Backoff::LOCAL, || tokio::net::UnixStream::connect(socket)).await;
+        }
+        self.supervisor.spawn(process);
+        if !plan.warnings.is_empty() {
+            self.supervisor.board().warn("runtime", plan.warnings.join("\n"));
+        }
+        if plan.moves_cni {
+            self.advise_on_cni();
+        }
         let _wait = self.supervisor.board().wait("containerd");
         containerd_ready().await;
-        Ok(())
+        Ok(plan)
+    }
+
+    fn apply_registries(&self) -> Result<Registries> {
+        let registries = Registries::load(&self.settings.runtime)?;
+        let warnings = [registries.warnings.clone(), registries.missing_files()].concat();
+        if !warnings.is_empty() {
+            self.supervisor.board().warn("registries", warnings.join("\n"));
+        }
+        if let Some(redirector) = registries.apply(&self.settings.layout.agent_etc_containerd())? {
+            let board = self.supervisor.board().clone();
+            self.supervisor.background(Tier::Api, async move {
+                let Err(error) = redirector.serve().await;
+                board.warn("rewrites", format!("mirrors with a rewrite are passed over ({error}); restart Coracle"));
+            });
+        }
+        Ok(registries)
     }
 
     /// Before the kubelet, which would otherwise try to pull what is about to be there.
-    async fn import_images(&self) {
-        let (layout, runtime) = (self.settings.layout.clone(), self.settings.runtime.clone());
-        let (images, board) =
-            (Images { ctr: self.components.path(Program::Ctr), layout, runtime }, self.supervisor.board().clone());
+    async fn import_images(&self, snapshotter: String) {
+        let (layout, runtime) = (self.settings.layout.clone(), self.runtime_settings());
+        let (images, board) = (
+            Images { ctr: self.components.path(Program::Ctr), layout, runtime, snapshotter },
+            self.supervisor.board().clone(),
+        );
         let import = || async { images.import_pause().await.and(images.sync().await) };
         report(&board, &self.supervisor.retry("the images directory to be imported", Backoff::REMOTE, import).await);
         self.supervisor.task("importing images", move || {
@@ -73,7 +119,7 @@ impl Joined<'_> {
         (!self.is_plain).then_some((pair.certificate, pair.key))
     }
 
-    fn kubelet(&self) -> Result<Kubelet> {
+    fn kubelet(&self, systemd_cgroups: Option<bool>) -> Result<Kubelet> {
         Ok(Kubelet {
             program: self.components.path(Program::Kubelet),
             search_path: self.search_path()?,
@@ -90,6 +136,9 @@ impl Joined<'_> {
             built_in_dns: self.cluster.has_built_in_dns(),
             has_cloud_controller: !self.cluster.disable_cloud_controller,
             credential_provider: self.settings.runtime.image_credential_provider.clone(),
+            runtime_socket: Cri::of(&self.settings.runtime).socket,
+            image_socket: self.settings.runtime.image_endpoint.clone(),
+            systemd_cgroups,
         })
     }
 }

@@ -18,8 +18,8 @@ pub(crate) fn group_id(output: &KubeconfigOutput) -> Result<Option<u32>> {
 }
 
 pub(crate) fn write_kubeconfig(output: &KubeconfigOutput, url: &str, files: &Files) -> Result<()> {
-    let (path, text) =
-        (&output.path, kubeconfig::embedding(url, &files.authority(Ca::Server).certificate, &files.leaf(Leaf::Admin))?);
+    let (path, ca) = (&output.path, files.authority(Ca::Server).certificate);
+    let text = kubeconfig::embedding_as(&output.name, url, &ca, &files.leaf(Leaf::Admin))?;
     match fs::write_if_changed(path, &text, output.mode) {
         // A single file that is mounted into a container cannot be replaced.
         Err(error) if error.kind() == ErrorKind::ResourceBusy => std::fs::write(path, &text).map_err(|_| error)?,

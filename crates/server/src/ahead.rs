@@ -23,6 +23,10 @@ pub async fn node_ahead(settings: &ServerSettings) -> Option<NodeAhead> {
     if !matches!(settings.datastore.endpoint, DatastoreEndpoint::Postgres(_) | DatastoreEndpoint::Mysql(_)) {
         return None;
     }
+    // Only the datastore can allow another minor.
+    if crate::upgrade::is_asked_to_move(settings) {
+        return None;
+    }
     let token = std::fs::read_to_string(Files::new(&settings.layout.server()).agent_token()).ok()?;
     let agent = settings.local_agent(Secret::new(token.trim()))?;
     tokio::time::sleep(PATIENCE).await;

@@ -49,6 +49,7 @@ impl Api {
         let tls = coracle_pki::tls::client(issuer.authority(Ca::Server).bundle(), Some(identity))?;
         let local = local_address(settings);
         let client = coracle_watch::api_client(format!("https://{local}").parse()?, tls.clone());
+        issuer.write_gateway_kubeconfigs(&format!("https://{local}"))?;
         if settings.disabled.apiserver {
             issuer.write_kubeconfigs(&format!("https://{local}"))?;
             let servers = coracle_etcd::follow_api_addresses(supervisor, &crate::etcd::access(settings));

@@ -21,6 +21,8 @@ pub(crate) struct Certificates {
     pub(crate) names: Names,
     admin: KubeconfigOutput,
     admin_url: String,
+    /// A revocation renews too.
+    turn: Arc<parking_lot::Mutex<()>>,
 }
 
 impl Certificates {
@@ -43,10 +45,12 @@ impl Certificates {
             names: Names { cluster_domain: settings.network.domain.to_string(), own },
             admin: settings.kubeconfig.clone(),
             admin_url: format!("https://{local}"),
+            turn: Arc::default(),
         }
     }
 
     pub(crate) fn renew(&self) -> Result<Renewal> {
+        let _turn = self.turn.lock();
         let renewal = self.issuer.renew(&self.names, clock::now())?;
         crate::admin::write_kubeconfig(&self.admin, &self.admin_url, self.issuer.files())?;
         Ok(renewal)

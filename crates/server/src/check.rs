@@ -31,6 +31,7 @@ pub fn check_server(settings: &ServerSettings, topology: &Topology, problems: &m
     Policy::check_overrides(|flag| users.keys().any(|key| key == flag))
         .into_iter()
         .for_each(|refusal| problems.push(refusal));
+    crate::address::check(settings, problems);
     etcd::check(settings, problems);
     crate::hub::check(settings, problems);
     ranges::check(settings, problems);

@@ -21,7 +21,7 @@ pub fn follow_etcd_data(settings: &mut ServerSettings) -> Vec<String> {
     let home = Home::new(&settings.layout);
     let is_local = matches!(settings.datastore.endpoint, DatastoreEndpoint::Sqlite(_));
     if !home.is_member() {
-        settings.datastore.cluster_init |= is_local && home.knows_others();
+        settings.datastore.cluster_init |= is_local && (home.knows_others() || settings.datastore.cluster_reset);
         return Vec::new();
     }
     let usual = DatastoreEndpoint::Sqlite(settings.layout.state_db());
@@ -44,11 +44,10 @@ pub fn follow_etcd_data(settings: &mut ServerSettings) -> Vec<String> {
 pub(crate) fn check(settings: &ServerSettings, problems: &mut Problems) {
     let (home, given) = (Home::new(&settings.layout), &settings.datastore);
     if let DatastoreEndpoint::Sqlite(database) = &given.endpoint {
-        if settings.uses_managed_etcd() && !home.is_member() && !home.knows_others() && database.exists() {
-            let flag = if settings.join.servers.is_empty() { "--cluster-init" } else { "--server" };
+        if !settings.join.servers.is_empty() && !home.is_member() && !home.knows_others() && database.exists() {
             problems.push(format!(
-                "{flag} cannot be used, since {} holds a cluster on SQLite and this version cannot move that to etcd; \
-                 leave the flag out, or start anew in another --data-dir",
+                "--server cannot be used, since {} holds a cluster of its own; give --cluster-init alone to move that \
+                 to etcd, or join the other from an empty --data-dir",
                 database.display()
             ));
         }
@@ -62,6 +61,9 @@ pub(crate) fn check(settings: &ServerSettings, problems: &mut Problems) {
         if !settings.uses_managed_etcd() && settings.disabled.apiserver {
             problems.push("--disable-apiserver needs managed etcd; add --cluster-init, or --server");
         }
+    }
+    if let Some(advice) = home.outdated().filter(|_| !given.cluster_reset) {
+        problems.push(advice);
     }
     for (flag, set) in
         [("--etcd-arg", !given.etcd_args.is_empty()), ("--etcd-expose-metrics", given.etcd_expose_metrics)]
@@ -104,7 +106,9 @@ pub(crate) async fn obtain_keys(
         pace.sleep().await;
     };
     supervisor.board().clear("name");
-    agree(settings, &config.shared_settings(), peer.server().to_string())?;
+    let theirs = config.shared_settings();
+    let theirs = if keys.encrypts_secrets() { crate::encryption::without_its_flags(theirs) } else { theirs };
+    agree(settings, &theirs, peer.server().to_string())?;
     let voters = members.into_iter().filter(|member| !member.is_learner);
     let introduced: Vec<String> = voters.flat_map(|member| member.client_urls).collect();
     anyhow::ensure!(!introduced.is_empty(), "{} lists no member of etcd; name another --server", peer.server());
@@ -112,10 +116,10 @@ pub(crate) async fn obtain_keys(
     Ok(introduced)
 }
 
-fn token(settings: &ServerSettings) -> Result<Token> {
+pub(crate) fn token(settings: &ServerSettings) -> Result<Token> {
     let text = match &settings.join.token {
         Some(given) => given.expose().to_owned(),
-        None => std::fs::read_to_string(settings.layout.server_token()).context("give the cluster's --token")?,
+        None => coracle_config::read_text(&settings.layout.server_token()).context("give the cluster's --token")?,
     };
     Ok(text.parse()?)
 }
@@ -146,7 +150,8 @@ pub(crate) async fn start(
         }
     }
     if settings.disabled.etcd {
-        coracle_etcd::start_balancer(home, &files, loopback, introduced, supervisor)?;
+        let named = settings.join.servers.iter().map(|url| url.with_port(coracle_config::ETCD_CLIENT_PORT).authority());
+        coracle_etcd::start_balancer_via(named.collect(), home, &files, loopback, introduced, supervisor)?;
         return Ok(None);
     }
     let config = Config {
@@ -157,6 +162,7 @@ pub(crate) async fn start(
         node: node.to_string(),
         // Not the advertised address, which may be a public one that this machine cannot listen on.
         address: addresses.first().copied().unwrap_or(loopback),
+        leads: settings.join.servers.iter().map(coracle_config::ServerUrl::host).collect(),
         loopback,
         expose_metrics: settings.datastore.etcd_expose_metrics,
         extra: settings.datastore.etcd_args.clone(),

@@ -13,7 +13,10 @@ pub(crate) struct ForServers {
     pub(crate) files: Files,
     /// Only managed etcd.
     pub(crate) etcd: Option<Access>,
+    pub(crate) encryption: Arc<coracle_encryption::Encryption>,
     pub(crate) keyring: Arc<Keyring>,
+    pub(crate) ledger: crate::upgrade::Ledger,
+    pub(crate) snapshots: crate::snapshots::Remote,
 }
 
 impl ServerSide for ForServers {
@@ -33,6 +36,25 @@ impl ServerSide for ForServers {
         Box::pin(async move {
             let Some(etcd) = &self.etcd else { return Ok(None) };
             Ok(Some(coracle_etcd::members(etcd).await?.into_iter().map(on_the_wire).collect()))
+        })
+    }
+
+    fn snapshots(&self, request: hyper::body::Bytes) -> BoxFuture<'_, Result<serde_json::Value, String>> {
+        Box::pin(async move { self.snapshots.answer(&request).await.map_err(|error| format!("{error:#}")) })
+    }
+
+    fn versions(&self) -> BoxFuture<'_, Result<coracle_components::skew::Survey, String>> {
+        Box::pin(self.ledger.survey())
+    }
+
+    fn encryption_status(&self) -> BoxFuture<'_, Result<serde_json::Value, String>> {
+        Box::pin(async { serde_json::to_value(self.encryption.status().await?).map_err(|error| error.to_string()) })
+    }
+
+    fn configure_encryption<'a>(&'a self, json: &'a [u8]) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(async move {
+            let request = serde_json::from_slice(json).map_err(|error| format!("the request is malformed: {error}"))?;
+            self.encryption.request(&request).await
         })
     }
 

@@ -44,8 +44,10 @@ pub(crate) fn policy(plan: &Plan) -> Result<Policy, Vec<String>> {
 
 pub(crate) struct Front<'a> {
     pub(crate) server: &'a Server,
+    pub(crate) trust: Arc<crate::trust::Trust>,
     pub(crate) issuer: Arc<Issuer>,
     pub(crate) keyring: Arc<Keyring>,
+    pub(crate) encryption: Arc<coracle_encryption::Encryption>,
     pub(crate) tunnels: Arc<TunnelServer>,
     pub(crate) passwords: Arc<NodePasswords>,
     pub(crate) addons: Vec<Arc<dyn Routes>>,
@@ -69,10 +71,11 @@ impl Front<'_> {
             ready: server.api.ready.clone(),
             limits: Limits::default(),
         };
-        let gateway = Gateway::with_aggregated(config, self.aggregated.take());
+        let gateway = Gateway::with_revocations(config, self.aggregated.take(), Some(self.trust.revoked.subscribe()));
         let hub = server.hub.as_ref().map(|hub| hub.routes.clone()).unwrap_or_default();
         let metrics = MetricsRoutes::new(&server.settings, server.api.client.clone(), &server.supervisor);
         let mut routes = std::mem::take(&mut self.addons);
+        routes.push(self.trust.clone());
         routes.extend([Arc::new(metrics) as Arc<dyn Routes>, self.tunnels.clone(), Arc::new(self.join_routes()?)]);
         routes.extend(hub.clone());
         for (listener, routes) in
@@ -89,15 +92,19 @@ impl Front<'_> {
         let mut config = ClusterConfig::of(&server.settings);
         config.ipsec_key =
             String::from_utf8_lossy(&coracle_host::fs::read(&self.issuer.files().ipsec_key())?).trim().to_owned();
+        config.kubernetes_minor = Some(server.cluster_minor);
         config.min_tls_version = server.plan.apiserver.get("tls-min-version").unwrap_or_default().to_owned();
         config.cipher_suites =
             server.plan.apiserver.get("tls-cipher-suites").map(|list| list.split(',').map(str::to_owned).collect());
         Ok(JoinRoutes {
             passwd: self.keyring.passwd(),
             servers: Arc::new(ForServers {
+                snapshots: crate::snapshots::Remote::new(&server.settings, server.api.client.clone()),
                 files: self.issuer.files().clone(),
                 etcd: server.settings.uses_managed_etcd().then(|| crate::etcd::access(&server.settings)),
+                encryption: self.encryption,
                 keyring: self.keyring,
+                ledger: server.ledger.clone(),
             }),
             issuer: self.issuer,
             config,
@@ -106,6 +113,7 @@ impl Front<'_> {
                 service_ranges: server.settings.network.services.all().to_vec(),
             },
             passwords: self.passwords,
+            registrations: Default::default(),
             api: server.api.client.clone(),
             api_ready: server.api.ready.clone(),
             api_servers: server.api.servers.clone(),

@@ -1,22 +1,27 @@
 //! The server role: datastore, keys, the Kubernetes control plane, and the gateway in front of them.
 
 mod addons;
+mod address;
 mod admin;
 mod ahead;
 mod api;
 mod certificates;
 mod check;
 mod egress;
+mod encryption;
 mod etcd;
 mod for_servers;
 mod front;
 mod hub;
+pub mod leaves;
 mod metrics;
 mod moved;
 mod ranges;
 pub mod snapshots;
 mod storage;
 mod store;
+mod trust;
+pub mod upgrade;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -52,6 +57,8 @@ const TUNNEL_SILENCE: std::time::Duration = std::time::Duration::from_secs(7);
 /// An add-on that takes longer says why itself, and must not keep the server from being ready.
 const ADDON_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
+const API_HEAD_START: std::time::Duration = std::time::Duration::from_secs(2);
+
 /// A server whose gateway answers, and whose API is on its way.
 pub struct Server {
     /// How this server's own node joins; `None` with `--disable-agent`.
@@ -65,6 +72,9 @@ pub struct Server {
     components: Components,
     supervisor: Supervisor,
     plan: Plan,
+    ledger: upgrade::Ledger,
+    /// The newest that any server had run when this one started.
+    cluster_minor: coracle_components::Minor,
     certificates: Certificates,
     api: Api,
     egress: Option<Egress>,
@@ -92,6 +102,7 @@ impl Server {
         let (ranges, topology) = (settings.network.services.all(), Topology::read().await?);
         let given = coracle_network::chosen_addresses(&settings.node, ranges, &topology);
         let addresses = coracle_network::claim_node_addresses(&given, ranges, &topology).await?;
+        address::follow(settings, &addresses, &topology, supervisor);
         let advertised = SocketAddr::new(advertise_address(settings, &addresses), settings.listen.advertise_port);
         let (datastore, bootstrapper) = (storage::datastore(settings), storage::bootstrapper(settings, supervisor)?);
         let plan = Plan::new(settings, &datastore, advertised.ip());
@@ -104,22 +115,31 @@ impl Server {
         };
 
         let reachable = store::start(settings, supervisor).await?;
+        snapshots::allow_reset(layout)?;
         let member = if settings.uses_managed_etcd() {
+            Box::pin(snapshots::migrate(settings, supervisor)).await?;
             let introduced = etcd::obtain_keys(settings, &bootstrapper, &identity).await?;
             issue()?;
             etcd::start(settings, components, &identity.name, &addresses, introduced, supervisor).await?
         } else {
             None
         };
+        let of_etcd = member.as_ref().map(|_| trust::authorities_on_disk(&files)).transpose()?;
         let passwd = bootstrapper.settle(&datastore).await?;
+        let started_on = trust::StartedOn { etcd: of_etcd, rest: trust::authorities_on_disk(&files)? };
         let (issuer, certificates) = issue()?;
         issuer.write_tokens(&passwd)?;
         storage::compare_flags_with_keys(settings, &issuer, supervisor.board())?;
+        let gate = upgrade::Gate { settings, name: identity.name.as_str(), minor: components.minor(), supervisor };
+        let (ledger, cluster_minor) = Box::pin(gate.pass(&datastore, &plan)).await?;
         let agent_token = Secret::new(issuer.token(&passwd.agent).reveal("node"));
         let keyring = Keyring::start(&bootstrapper, &datastore, passwd);
 
+        let enrolled =
+            encryption::enrol(settings, identity.name.as_str(), &plan, &datastore, &keyring, supervisor).await?;
         let egress_socket = egress::prepare(settings, &plan, supervisor)?;
         let api = Api::start(settings, &plan, &issuer, components, supervisor)?;
+        let encryption = enrolled.start(&api, &plan, components);
         let listeners = front::listen(settings)?;
         let (tunnels, nodes) = (TunnelServer::new(), coracle_watch::watch_nodes(supervisor, api.client.clone(), None));
         let (name, own_node) = (identity.name.to_string(), (!settings.disabled.agent).then_some(identity));
@@ -135,6 +155,7 @@ impl Server {
         let is_connected = move |node: &str| heard.heard_within(node, TUNNEL_SILENCE);
         let passwords = NodePasswords::new(api.client.clone(), api.ready.clone(), own_node, is_connected);
         passwords.keep(supervisor, &nodes);
+        address::announce(settings, advertised.ip(), &addresses, name.clone(), nodes.clone(), supervisor);
 
         hub::connect(settings, &api, &issuer, supervisor)?;
         let cluster = coracle_addon::Cluster {
@@ -166,6 +187,8 @@ impl Server {
             components: components.clone(),
             supervisor: supervisor.clone(),
             plan,
+            ledger,
+            cluster_minor,
             certificates,
             api,
             egress: egress_socket.map(|socket| egress::serve(socket, addons.egress.unwrap_or(dialer), supervisor)),
@@ -176,19 +199,43 @@ impl Server {
         if let Some(member) = &server.member {
             etcd::keep(member, &server);
         }
+        upgrade::show(server.ledger.clone(), server.nodes.clone(), supervisor);
         snapshots::start(settings, &server.api.client, supervisor)?;
         let (aggregated, addons) = (addons.aggregated, addons.routes);
-        Front { server: &server, issuer, keyring, tunnels, passwords, addons, aggregated }.serve(listeners)?;
+        let trust = trust::Trust::start(&server, &issuer, &keyring, started_on).await?;
+        Front { server: &server, trust, issuer, keyring, encryption, tunnels, passwords, addons, aggregated }
+            .serve(listeners)?;
         Ok(server)
+    }
+
+    /// Returns when kube-apiserver has loaded, or has had its head start. Until then it needs every core, since all
+    /// else waits for it.
+    pub async fn let_api_load(&self) {
+        let _ = tokio::time::timeout(API_HEAD_START, self.api_loaded()).await;
+    }
+
+    async fn api_loaded(&self) {
+        if self.api.apiserver.is_some() {
+            coracle_control_plane::first_answer(self.plan.apiserver_address(), self.api.tls.clone()).await;
+        }
     }
 
     /// Starts what needs the API, and returns when a pod could be made in the default namespace.
     pub async fn finish(mut self) -> Result<()> {
+        // Where there can be other servers, no controller acts before this one's settings are held against theirs.
+        let mut early = None;
+        if !storage::datastore(&self.settings).is_shared() {
+            self.api_loaded().await;
+            early = Some(self.start_controllers());
+        }
         self.api.ready.wait_for(|ready| *ready).await?;
         self.announce().await?;
         ranges::record(&self.settings)?;
         moved::record(&self.settings)?;
-        let (supervisor, client, controllers) = (&self.supervisor, &self.api.client, self.start_controllers());
+        let controllers = early.unwrap_or_else(|| self.start_controllers());
+        let (supervisor, client) = (&self.supervisor, &self.api.client);
+        let (ledger, ranges) = (&self.ledger, ranges::of(&self.settings));
+        supervisor.retry("the datastore", Backoff::REMOTE, || ledger.record_ranges(&ranges)).await;
         if self.api.apiserver.is_some() {
             tracing::info!("The API is ready at https://{}", self.advertised);
             coracle_join::approve_kubelets(supervisor, client.clone());
@@ -228,6 +275,7 @@ impl Server {
         let (supervisor, client) = (&self.supervisor, &self.api.client);
         let own = Advertised { server_name: self.name.clone(), address: self.advertised };
         let shared = storage::datastore(&self.settings).is_shared().then(|| shared_settings(&self.settings));
+        let shared = shared.map(encryption::without_its_flags);
         if let Some(settings) = &shared {
             let own = self.api.apiserver.as_ref().map(|_| &own);
             Agreement { settings, differences: ClusterConfig::differences, own }.reach(supervisor, client).await?;

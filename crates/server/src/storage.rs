@@ -38,9 +38,11 @@ pub(crate) fn bootstrapper(settings: &ServerSettings, supervisor: &Supervisor) -
     })
 }
 
-/// Two flags matter only while a cluster is made, and must not seem to have changed one that exists.
+/// The CA hash in `--token` matters only while a cluster is made, and must not seem to have changed one that exists.
 pub(crate) fn compare_flags_with_keys(settings: &ServerSettings, issuer: &Issuer, board: &Board) -> Result<()> {
     let given = settings.join.token.as_ref().and_then(|token| token.expose().parse::<Token>().ok()?.ca_hash);
+    let former = std::fs::read_to_string(issuer.files().former_ca_hashes()).unwrap_or_default();
+    let given = given.filter(|hash| !former.lines().any(|line| line == hash.to_string()));
     if given.is_some_and(|hash| hash.vouched(issuer.authority(Ca::Server).bundle()).is_none()) {
         let (dir, file) = (settings.layout.root().display(), issuer.files().token());
         anyhow::ensure!(
@@ -52,15 +54,6 @@ pub(crate) fn compare_flags_with_keys(settings: &ServerSettings, issuer: &Issuer
             file.display()
         );
         board.warn("token", format!("the CA hash in --token is another cluster's; {advice}"));
-    }
-    let keys = std::fs::read_to_string(issuer.files().encryption_config()).unwrap_or_default();
-    if let Some(wanted) =
-        settings.control_plane.secrets_encryption.filter(|wanted| !keys.contains(&format!("\"{wanted}\"")))
-    {
-        board.warn(
-            "encryption",
-            format!("--secrets-encryption-provider is {wanted}, but Secrets keep the cipher that they began with"),
-        );
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod cloud;
 mod ingress;
+mod rootless;
 mod volumes;
 
 use anyhow::Result;
@@ -21,6 +22,8 @@ pub(crate) struct Context<'a> {
 impl Joined<'_> {
     pub(crate) fn start_addons(&self, api: &Api, shared: &Shared) -> Result<()> {
         let context = Context { node: self, api, shared, link: Link::new(self.supervisor, api.supervisor.clone()) };
-        [cloud::start, ingress::start, volumes::start].into_iter().try_for_each(|start| start(&context))
+        [cloud::start, ingress::start, rootless::start, volumes::start]
+            .into_iter()
+            .try_for_each(|start| start(&context))
     }
 }

@@ -4,6 +4,8 @@ mod cloud;
 mod helm;
 mod ingress;
 mod manifests;
+mod retired;
+mod runtimes;
 mod usage;
 mod volumes;
 
@@ -49,7 +51,10 @@ pub(crate) struct Started {
 
 pub(crate) fn start(context: &Context<'_>) -> Result<Started> {
     let mut started = Started::default();
-    for start in [cloud::start, helm::start, ingress::start, manifests::start, usage::start, volumes::start] {
+    let parts =
+        [cloud::start, helm::start, ingress::start, manifests::start, runtimes::start, usage::start, volumes::start];
+    retired::start(context, &mut started)?;
+    for start in parts {
         start(context, &mut started)?;
     }
     started.routes.push(Arc::new(NodeRoutes::new(context.nodes.clone(), std::mem::take(&mut started.desks))));

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use coracle_components::Minor;
 use coracle_config::{Layout, Secret};
 use coracle_control_plane::ROTATION_NOTE;
 use coracle_etcd_api::KeyValue;
@@ -18,16 +19,19 @@ const MOST_ENTRIES: usize = 8;
 
 /// A snapshot's bootstrap entries. One of another distribution has none.
 #[derive(Default)]
-pub struct Sealed(Vec<KeyValue>);
+pub struct Sealed(Vec<KeyValue>, Option<Minor>);
 
 pub struct Unsealed {
     data: Bootstrap,
     passwd: Passwd,
     entry: KeyValue,
+    /// `None` if the release that took the snapshot recorded none.
+    pub minor: Option<Minor>,
 }
 
 impl Sealed {
     pub fn notice(&mut self, key: &KeyValue) {
+        self.1 = self.1.or_else(|| crate::upgrade::minor_in(key));
         if key.key.starts_with(KEY_PREFIX.as_bytes()) && !key.value.is_empty() && self.0.len() < MOST_ENTRIES {
             self.0.push(key.clone());
         }
@@ -49,11 +53,19 @@ impl Sealed {
                 (None, false) => "this server's token is not the one of this snapshot",
                 (None, true) => "this snapshot needs a token",
             };
-            bail!("{fault}; give --token what server/token held when the snapshot was taken. Nothing was changed");
+            bail!(
+                "{fault}; give --token what server/token held when the snapshot was taken. After a rotation that is \
+                 in server/former-tokens. Nothing was changed"
+            );
         };
         let data = Bootstrap::open(&entry.value, password).context("the token does not open the snapshot's keys")?;
         let agent = data.passwd().map_or_else(|| password.clone(), |passwd| passwd.agent);
-        Ok(Some(Unsealed { data, passwd: Passwd { server: password.clone(), agent }, entry: entry.clone() }))
+        Ok(Some(Unsealed {
+            data,
+            passwd: Passwd { server: password.clone(), agent },
+            entry: entry.clone(),
+            minor: self.1,
+        }))
     }
 }
 
@@ -102,6 +114,7 @@ impl Unsealed {
         }
         self.data.write(&files)?;
         Issuer::open(files, Lifetime::DEFAULT)?.write_tokens(&self.passwd)?;
+        crate::upgrade::restored(layout, self.minor)?;
         Ok(aside)
     }
 }

@@ -1,7 +1,11 @@
 //! Snapshots of this server's datastore: the schedule, and what the `snapshot` commands need of a server.
 
+mod found;
+mod into_etcd;
 mod keys;
 mod remembered;
+mod remote;
+mod reset;
 mod source;
 
 use anyhow::Result;
@@ -9,11 +13,22 @@ use coracle_backup::{Bucket, Error, Keeper, Label, Schedule};
 use coracle_config::{Problems, S3, ServerSettings};
 use coracle_pki::server::Files;
 use coracle_supervise::{Supervisor, Tier};
+pub use found::{fetch, split_s3_url};
 use futures::FutureExt;
+pub(crate) use into_etcd::migrate;
+pub use into_etcd::{Planted, ensure_others_are_down, has_etcd_data, has_local_data, leave_etcd, restore_into_etcd};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 pub use keys::{Sealed, Unsealed};
 pub use remembered::recall;
+pub(crate) use remote::Remote;
+pub use remote::{Changes, Operation, Request, S3_FIELDS, delete, file_list};
+pub(crate) use reset::allow_reset;
+pub use reset::{reset, reset_programs};
 pub use source::{Source, own_endpoint};
+
+/// What to do with the other servers, once this one has become the only member of etcd.
+pub const REJOINING: &str = "then, on each other server, move server/db/etcd away and start it with --server naming \
+                             this one; for one that is gone for good, run `kubectl delete node NAME`";
 
 /// k3s's key for a ConfigMap that holds the endpoint's CA.
 const CA_NAME: &str = "etcd-s3-endpoint-ca-name";
@@ -22,12 +37,19 @@ pub fn label(name: &str, node: &str) -> Label {
     Label { name: name.into(), node: node.into(), kubernetes: coracle_components::KUBERNETES_VERSION.into() }
 }
 
+/// With the Kubernetes version that the server of this data directory runs.
+pub fn label_in(layout: &coracle_config::Layout, name: &str, node: &str) -> Label {
+    let minor = crate::upgrade::recorded_minor(layout).ok().flatten().unwrap_or(coracle_components::UNRECORDED);
+    Label { kubernetes: minor.describe(), ..label(name, node) }
+}
+
 /// The Secret with the settings. As in k3s a bucket in the flags wins, which is how to restore while there is no API.
 pub fn config_secret(settings: &S3) -> Option<&str> {
     settings.config_secret.as_deref().filter(|_| settings.bucket.is_none())
 }
 
 pub(crate) fn check(settings: &ServerSettings, problems: &mut Problems) {
+    reset::check(settings, problems);
     let s3 = &settings.snapshots.s3;
     let bucket = (s3.enabled && config_secret(s3).is_none()).then(|| Bucket::check(s3).err()).flatten();
     for problem in settings.snapshots.schedule.parse::<Schedule>().err().into_iter().chain(bucket) {
@@ -59,7 +81,7 @@ pub(crate) fn start(settings: &ServerSettings, client: &kube::Client, supervisor
     let keeper = Keeper {
         settings: given.clone(),
         schedule: given.schedule.parse()?,
-        label: label(&given.name, settings.node.name.as_ref()),
+        label: label_in(&settings.layout, &given.name, settings.node.name.as_ref()),
         datastore: crate::storage::datastore(settings).channel(),
         bucket: if given.s3.enabled { Some(Box::new(find_bucket)) } else { None },
         since: made.ok().and_then(|made| made.try_into().ok()).unwrap_or_default(),
