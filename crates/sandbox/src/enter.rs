@@ -8,10 +8,10 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use coracle_host::signals::{self, Signals};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 use rustix::thread::{ThreadNameSpaceType as Namespaces, move_into_thread_name_spaces};
 
-use crate::signals::{self, Signals};
 use crate::{Host, cgroups, process};
 
 const FORWARDED: [i32; 7] =

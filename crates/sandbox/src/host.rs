@@ -63,7 +63,7 @@ impl<'a> Host<'a> {
     }
 
     pub fn address(&self) -> Ipv4Addr {
-        self.sandbox.record.subnet.address(self.member.number)
+        self.sandbox.record.subnet.address(self.number())
     }
 
     pub(crate) fn path(&self, file: &str) -> PathBuf {
@@ -88,7 +88,7 @@ impl<'a> Host<'a> {
         }
         self.power_off()?; // An earlier boot may have been interrupted.
         let record = &self.sandbox.record;
-        let network = network::create_host(&router, record.subnet, self.member, self.is_cut())?;
+        let network = network::create_host(&router, record.subnet, self.member, self.number(), self.is_cut())?;
         let mut command = self.sandbox.own_command("init");
         command.arg(&self.sandbox.directory).arg(self.name());
         let cgroups = cgroups::create_child(&record.cgroups, self.name())?;
@@ -169,7 +169,7 @@ impl<'a> Host<'a> {
         HostReport {
             name: self.name().to_owned(),
             address: self.address(),
-            address6: self.sandbox.record.subnet.address6(self.member.number),
+            address6: self.sandbox.record.subnet.address6(self.number()),
             state: state_of(status.as_ref()),
             cut: self.is_cut(),
             status: status.map(|status| status.message).unwrap_or_default(),

@@ -11,6 +11,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use coracle_host::signals::{self, Signals};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
@@ -20,7 +21,6 @@ use crate::control::{self, Launch, Request, Status};
 use crate::filesystem::{self, SHARED};
 use crate::host::OUTPUT;
 use crate::process;
-use crate::signals::{self, Signals};
 use crate::state::Record;
 
 const NOTIFY_SOCKET: &str = "/run/sandbox/notify";

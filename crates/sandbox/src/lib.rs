@@ -19,13 +19,13 @@ mod internet;
 mod kubeconfig;
 mod layout;
 mod mounts;
+mod moving;
 mod name;
 mod netlink;
 mod network;
 mod node;
 mod process;
 mod sandbox;
-mod signals;
 mod state;
 
 pub use host::{Host, HostReport, State};

@@ -1,10 +1,9 @@
 //! The calling process's mount table.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use coracle_host::mountinfo::unescape;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Mount {
@@ -34,18 +33,6 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
         kind: text(separator + 1)?,
         options: text(separator + 3)?,
     })
-}
-
-/// The kernel writes white space and backslashes as a backslash and three octal digits.
-fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut path = Vec::new();
-    while let [first, rest @ ..] = field {
-        let octal = || u8::from_str_radix(str::from_utf8(rest.get(..3)?).ok()?, 8).ok();
-        let escaped = if *first == b'\\' { octal() } else { None };
-        path.push(escaped.unwrap_or(*first));
-        field = if escaped.is_some() { &rest[3..] } else { rest };
-    }
-    OsString::from_vec(path).into()
 }
 
 #[cfg(test)]

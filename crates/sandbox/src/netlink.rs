@@ -134,8 +134,29 @@ impl Namespace {
         self.runtime.block_on(request.execute()).with_context(|| format!("cannot give {name} the address {address}"))
     }
 
+    /// One that is gone already is fine.
+    pub fn remove_address(&self, address: IpAddr) -> Result<()> {
+        let all: Vec<_> = self.runtime.block_on(self.handle.address().get().execute().try_collect())?;
+        for held in all.into_iter().filter(|held| held.attributes.contains(&AddressAttribute::Address(address))) {
+            let removed = self.runtime.block_on(self.handle.address().del(held).execute());
+            removed.with_context(|| format!("cannot remove the address {address}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn set_hardware_address(&self, name: &str, address: Vec<u8>) -> Result<()> {
+        self.change(name, LinkUnspec::new_with_name(name).address(address).build())
+    }
+
     pub fn add_route(&self, to: impl Into<IpNet>, name: &str, via: Option<IpAddr>) -> Result<()> {
-        let to = to.into();
+        self.route(to.into(), name, via, false)
+    }
+
+    pub fn replace_route(&self, to: impl Into<IpNet>, name: &str, via: Option<IpAddr>) -> Result<()> {
+        self.route(to.into(), name, via, true)
+    }
+
+    fn route(&self, to: IpNet, name: &str, via: Option<IpAddr>, replaces: bool) -> Result<()> {
         let route = RouteMessageBuilder::<IpAddr>::new().destination_prefix(to.addr(), to.prefix_len())?;
         let route = match via {
             Some(gateway) if gateway.is_ipv4() => route.gateway(gateway)?.onlink(),
@@ -143,6 +164,7 @@ impl Namespace {
             None => route.scope(RouteScope::Link),
         };
         let request = self.handle.route().add(route.output_interface(self.index(name)?).build());
+        let request = if replaces { request.replace() } else { request };
         self.runtime.block_on(request.execute()).with_context(|| format!("cannot route {to} through {name}"))
     }
 

@@ -119,23 +119,36 @@ pub fn connect_routers(near: (&Namespace, Subnet), far: (&Namespace, Subnet)) ->
     ends.iter().try_for_each(|(router, other, ..)| router.await_carrier(&link_to(*other)))
 }
 
-pub fn create_host(router: &Namespace, subnet: Subnet, member: &Member, cut: bool) -> Result<Namespace> {
+pub fn create_host(router: &Namespace, subnet: Subnet, member: &Member, number: u8, cut: bool) -> Result<Namespace> {
     let host = Namespace::create()?;
     host.set_sysctls(&[("ipv4/ip_forward", "0")])?; // As on a fresh machine, whatever this one has.
-    let hardware = Some(subnet.hardware_address(member.number));
+    let hardware = Some(subnet.hardware_address(number));
     ensure!(router.add_cable(&member.name, &host, HOST_LINK, hardware)?, "{} is plugged in already", member.name);
     set_cut(router, member, cut)?;
     host.set_up("lo")?;
     host.set_up(HOST_LINK)?;
-    host.add_address(HOST_LINK, subnet.address(member.number), 24)?;
-    host.add_route(Ipv4Net::default(), HOST_LINK, Some(IpAddr::V4(subnet.router())))?;
-    if has_ipv6() {
-        host.add_address(HOST_LINK, subnet.address6(member.number), 64)?;
-        host.add_route(Ipv6Net::default(), HOST_LINK, Some(IpAddr::V6(subnet.router6())))?;
-    }
+    give_addresses(&host, subnet, number)?;
     host.await_carrier(HOST_LINK)?;
     router.await_carrier(&member.name)?;
     Ok(host)
+}
+
+fn give_addresses(host: &Namespace, subnet: Subnet, number: u8) -> Result<()> {
+    host.add_address(HOST_LINK, subnet.address(number), 24)?;
+    host.replace_route(Ipv4Net::default(), HOST_LINK, Some(IpAddr::V4(subnet.router())))?;
+    if has_ipv6() {
+        host.add_address(HOST_LINK, subnet.address6(number), 64)?;
+        host.replace_route(Ipv6Net::default(), HOST_LINK, Some(IpAddr::V6(subnet.router6())))?;
+    }
+    Ok(())
+}
+
+/// The hardware address goes with the number, so that neighbours' caches stay right.
+pub fn renumber(host: &Namespace, subnet: Subnet, old: u8, new: u8) -> Result<()> {
+    host.remove_address(subnet.address(old).into())?;
+    host.remove_address(subnet.address6(old).into())?;
+    host.set_hardware_address(HOST_LINK, subnet.hardware_address(new))?;
+    give_addresses(host, subnet, new)
 }
 
 pub fn set_cut(router: &Namespace, member: &Member, cut: bool) -> Result<()> {

@@ -9,6 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use coracle_host::process::start_time;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use serde::{Deserialize, Serialize};
@@ -39,7 +40,7 @@ impl Daemon {
         let environment = fs::read(format!("/proc/{}/environ", recorded.pid)).ok()?;
         let expected = format!("{MARK_VARIABLE}={mark}");
         let marked = environment.split(|&byte| byte == 0).any(|entry| entry == expected.as_bytes());
-        (marked && start_time(recorded.pid)? == recorded.start_time).then_some(Self { pid, handle })
+        (marked && start_time(recorded.pid.try_into().ok()?)? == recorded.start_time).then_some(Self { pid, handle })
     }
 
     pub fn pid(&self) -> i32 {
@@ -79,7 +80,7 @@ pub fn launch(mut command: Command, cgroups: Vec<File>, network: File, record: &
     output.read_to_string(&mut said)?;
     ensure!(said == READY, "{}", said.trim().strip_prefix("error: ").unwrap_or("its first process ended at once"));
     let pid = i32::try_from(child.id())?;
-    state::write(record, &Recorded { pid, start_time: start_time(pid).context("its first process ended")? })?;
+    state::write(record, &Recorded { pid, start_time: start_time(child.id()).context("its first process ended")? })?;
     Daemon::find(record, mark).context("its first process ended")
 }
 
@@ -131,11 +132,6 @@ pub fn poll_until(limit: Duration, mut done: impl FnMut() -> Result<bool>) -> Re
     Ok(true)
 }
 
-fn start_time(pid: i32) -> Option<u64> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
-}
-
 /// What the process `pid` of the machine is called one PID namespace further in.
 pub fn inner_pid(pid: Pid) -> Option<i32> {
     let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())).ok()?;
@@ -152,7 +148,7 @@ mod tests {
         let pid = child.id() as i32;
         let directory = tempfile::tempdir().unwrap();
         let record = directory.path().join("process.json");
-        let started = start_time(pid).unwrap();
+        let started = start_time(child.id()).unwrap();
 
         state::write(&record, &Recorded { pid, start_time: started }).unwrap();
         assert!(poll_until(Duration::from_secs(60), || Ok(Daemon::find(&record, "ours").is_some())).unwrap());
