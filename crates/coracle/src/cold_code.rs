@@ -5,11 +5,7 @@ use std::ffi::{c_int, c_void};
 
 /// Also returns the heap that the start has freed.
 pub fn release() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes a number, and may be called at any time.
-    unsafe {
-        libc::malloc_trim(0)
-    };
+    coracle_host::release_free_memory();
     // SAFETY: the callback has the type that libc asks for, and uses no data pointer.
     unsafe { libc::dl_iterate_phdr(Some(release_program), std::ptr::null_mut()) };
 }

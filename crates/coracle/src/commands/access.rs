@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::Uri;
@@ -19,6 +19,7 @@ use kube::client::{Body, ConfigExt};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use tower::{BoxError, ServiceBuilder};
 
+use super::kubeconfig_file;
 use crate::node::locate::DataDir;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,17 +42,10 @@ impl Access {
     }
 
     pub async fn of(kubeconfig: Kubeconfig, context: Option<String>) -> Result<Self> {
-        let cluster = cluster_of(&kubeconfig, context.as_ref()).cloned().with_context(|| match &context {
-            Some(name) => {
-                format!("the kubeconfig has no context {name:?} with a cluster; see `kubectl config get-contexts`")
-            }
-            None => {
-                "the kubeconfig has no current context with a cluster; choose one with `kubectl config use-context`"
-                    .into()
-            }
-        })?;
+        let cluster = kubeconfig_file::cluster_of(&kubeconfig, context.as_deref())?.clone();
         let options = KubeConfigOptions { context, ..Default::default() };
-        Ok(Self { config: Config::from_custom_kubeconfig(kubeconfig, &options).await?, cluster })
+        let config = Config::from_custom_kubeconfig(kubeconfig, &options).await;
+        Ok(Self { config: config.context("the kubeconfig is damaged; copy it again from its server")?, cluster })
     }
 
     /// Byte for byte.
@@ -84,19 +78,11 @@ fn paths(given: Option<&Path>, data_dir: &DataDir) -> Result<Vec<PathBuf>> {
 /// `fix` is the advice for a file that is not there.
 pub fn read(path: &Path, fix: &str) -> Result<Kubeconfig> {
     let shown = path.display();
-    match std::fs::File::open(path) {
+    match kubeconfig_file::read(path) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => bail!("this user may not read {shown}; use sudo"),
         Err(error) => bail!("cannot read {shown}: {error}; {fix}"),
-        // The parser's own errors quote lines of the file, which may hold a key.
-        Ok(_) => Kubeconfig::read_from(path)
-            .map_err(|_| anyhow!("{shown} is not a kubeconfig; `kubectl config view` says what is wrong with it")),
+        Ok(content) => kubeconfig_file::parse(&content, path).with_context(|| format!("{shown} is not a kubeconfig")),
     }
-}
-
-fn cluster_of<'a>(kubeconfig: &'a Kubeconfig, context: Option<&String>) -> Option<&'a kube::config::Cluster> {
-    let wanted = context.or(kubeconfig.current_context.as_ref())?;
-    let context = kubeconfig.contexts.iter().find(|context| context.name == *wanted)?.context.as_ref()?;
-    kubeconfig.clusters.iter().find(|cluster| cluster.name == context.cluster)?.cluster.as_ref()
 }
 
 /// The kubeconfig's own proxy, else the environment's, which never applies to loopback.

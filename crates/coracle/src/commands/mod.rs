@@ -2,17 +2,26 @@
 
 mod access;
 pub mod agent;
+pub mod bundle;
+pub mod certificate;
 pub mod clients;
 pub mod config;
+pub mod doctor;
 pub mod hub;
+pub mod install;
 pub mod killall;
+mod kubeconfig_file;
+pub mod man_pages;
+pub mod migrate;
 pub mod packet_server;
 pub mod sandbox;
+pub mod secrets_encrypt;
 pub mod server;
 pub mod snapshot;
 pub mod status;
 pub mod store;
 pub mod token;
+pub mod uninstall;
 
 use std::io::{self, ErrorKind, Write};
 

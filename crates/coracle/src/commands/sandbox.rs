@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use coracle_components::{Components, Program, Request};
+use coracle_components::{Components, Minor, Offer, Program, Request};
 use coracle_sandbox::{Host, Name, Plan, Report, Sandbox, StartOptions};
 
 use crate::progress::FetchBars;
@@ -46,6 +46,13 @@ enum Command {
     Cut(Target),
     /// Undo a cut
     Heal(Target),
+    /// Give hosts other addresses, as a DHCP server might
+    Move {
+        name: Name,
+        /// A host, and the last number of its new addresses
+        #[arg(required = true, value_name = "HOST=NUMBER", value_parser = parse_move)]
+        moves: Vec<(String, u8)>,
+    },
     /// List sandboxes and their hosts
     List {
         #[arg(short, long, value_enum, default_value_t = Format::Table)]
@@ -126,6 +133,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Command::Kill(target) => target.with(|host| host.kill())?,
         Command::Cut(target) => target.with(|host| host.set_cut(true))?,
         Command::Heal(target) => target.with(|host| host.set_cut(false))?,
+        Command::Move { name, moves } => Sandbox::open(&name)?.renumber(&moves)?,
         Command::List { output } => list(output)?,
         Command::Logs(target) => print(target.with(|host| host.log())?)?,
         Command::Down { name } => {
@@ -163,6 +171,9 @@ fn up(options: Up) -> Result<()> {
     if let Err(error) = helm.and_then(|helm| sandbox.add_programs(|directory| export(&helm, directory))) {
         say(&format!("This sandbox cannot install a HelmChart: {error:#}"));
     }
+    if let Err(error) = add_minors(&sandbox, &[&plan.server_arguments[..], &plan.agent_arguments].concat()) {
+        return Err(sandbox.abandon(error));
+    }
     let name = &plan.name;
     if options.no_start {
         say(&format!("The hosts are up. Run coracle with:\n  coracle sandbox start {name} server-1"));
@@ -185,27 +196,48 @@ fn start(options: Start) -> Result<()> {
         let programs = find_programs(Program::ETCD.to_vec())?;
         sandbox.add_programs(|directory| export(&programs, directory))?;
     }
+    add_minors(&sandbox, &options.arguments)?;
     // A bare `--` clears the arguments, and clap does not report it.
     let replaces = std::env::args_os().any(|argument| argument == "--");
     host.start(&StartOptions { arguments: replaces.then_some(options.arguments), environment: options.env })?;
     if options.no_wait { Ok(()) } else { host.await_ready(&say) }
 }
 
+/// Gives the hosts the programs of each supported minor that `arguments` ask for, beside those of the newest.
+fn add_minors(sandbox: &Sandbox, arguments: &[String]) -> Result<()> {
+    let words: Vec<&str> = arguments.iter().flat_map(|argument| argument.splitn(2, '=')).collect();
+    let asked =
+        words.windows(2).filter(|pair| pair[0] == "--kubernetes-version").filter_map(|pair| pair[1].parse().ok());
+    for minor in asked.filter(|minor| Minor::SUPPORTED.contains(minor) && *minor != Minor::NEWEST) {
+        let programs = find_in(minor, Program::ALL.iter().copied().filter(|it| it.is_kubernetes()).collect())?;
+        sandbox.add_programs(|directory| export(&programs, &directory.join(minor.folder())))?;
+    }
+    Ok(())
+}
+
 fn asks_for_etcd(arguments: &[String]) -> bool {
     arguments.iter().any(|argument| argument.starts_with("--cluster-init"))
 }
 
-/// On the machine, since hosts have no way out.
 fn find_programs(programs: Vec<Program>) -> Result<Components> {
+    find_in(Minor::NEWEST, programs)
+}
+
+/// On the machine, since hosts have no way out.
+fn find_in(minor: Minor, programs: Vec<Program>) -> Result<Components> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
     let source = variable("CORACLE_COMPONENTS_SOURCE").map(|source| source.to_string_lossy().parse()).transpose()?;
     let request = Request {
         programs,
+        minor,
         components_dir: variable("CORACLE_COMPONENTS_DIR").map(PathBuf::from),
         source: source.unwrap_or_default(),
         ..Request::default()
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    if minor != Minor::NEWEST {
+        runtime.block_on(Offer::of(&request))?.check(minor)?;
+    }
     Ok(runtime.block_on(coracle_components::resolve(&request, &FetchBars::new()))?)
 }
 
@@ -233,6 +265,11 @@ fn table(reports: &[Report]) -> String {
         }));
     }
     lines.join("\n")
+}
+
+fn parse_move(given: &str) -> Result<(String, u8), &'static str> {
+    let parsed = given.split_once('=').and_then(|(host, number)| Some((host.to_owned(), number.parse().ok()?)));
+    parsed.ok_or("expected a host and a number from 1 to 250, as in agent-1=50")
 }
 
 fn parse_variable(given: &str) -> Result<(String, String), &'static str> {

@@ -2,6 +2,8 @@
 
 pub mod locate;
 mod preflight;
+pub mod restart;
+pub mod rootless;
 pub mod status;
 mod variables;
 
@@ -11,11 +13,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
-use coracle_components::{Components, Program, Request};
+use coracle_components::{Choice, Components, Minor, Offer, Program, Request};
 use coracle_config::{ComponentsSource, Layout, Logging};
 use coracle_host::lock::Lock;
+use coracle_rootless::Stage;
 use coracle_supervise::{Leftovers, Supervisor, Tier};
-pub use preflight::{Host, check_exclusive};
+pub use preflight::{Host, another_coracle, check_exclusive, check_ports};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 pub use variables::hide_secrets;
@@ -38,6 +41,7 @@ pub struct Node<'a> {
 pub fn components_request(settings: &coracle_config::Components, layout: &Layout, programs: Vec<Program>) -> Request {
     Request {
         programs,
+        minor: settings.kubernetes_minor.map(Minor).unwrap_or_default(),
         components_dir: settings.dir.clone(),
         source: match settings.source {
             ComponentsSource::Auto => coracle_components::Source::Auto,
@@ -51,24 +55,30 @@ pub fn components_request(settings: &coracle_config::Components, layout: &Layout
 
 impl Node<'_> {
     /// Runs until a signal, or until `start` fails. Either way everything but the pods is stopped.
-    pub async fn run(self, start: impl AsyncFnOnce(&Components, &Supervisor) -> Result<()>) -> Result<ExitCode> {
+    pub async fn run(
+        self,
+        choose: impl AsyncFnOnce(&Offer, &Supervisor) -> Result<Choice>,
+        start: impl AsyncFnOnce(&Components, &Supervisor) -> Result<()>,
+    ) -> Result<ExitCode> {
         crate::logging::init_for_node(self.logging)?;
         let (mut terminate, mut interrupt, mut hang_up) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
         coracle_host::allow_many_open_files();
         let _lock = self.take_data_dir()?;
         let supervisor = Supervisor::new(self.layout.logs(), locate::records(self.layout), self.logging.debug);
+        restart::listen(self.layout, &supervisor)?;
         let reporter = status::Reporter::start(&self, &supervisor)?;
         let board = supervisor.board().clone();
         supervisor.background(Tier::Storage, async move { board.follow(tell_systemd()).await });
-        tracing::info!(
-            "Coracle {} starts Kubernetes {}",
-            env!("CARGO_PKG_VERSION"),
-            coracle_components::KUBERNETES_VERSION
-        );
 
         let run = async {
-            start(&self.find_programs(&supervisor).await?, &supervisor).await?;
+            let offer = Offer::of(&self.components).await?;
+            let choice = Box::pin(choose(&offer, &supervisor)).await?;
+            let components = self.programs_for(choice, &offer, &supervisor).await?;
+            let kubernetes = components.minor().describe();
+            tracing::info!("Coracle {} starts Kubernetes {kubernetes}", env!("CARGO_PKG_VERSION"));
+            reporter.runs(kubernetes);
+            start(&components, &supervisor).await?;
             reporter.started();
             let _ = sd_notify::notify(&[NotifyState::Ready]);
             tokio::time::sleep(SETTLING).await;
@@ -83,9 +93,20 @@ impl Node<'_> {
             _ = hang_up.recv() => Ok(ExitCode::SUCCESS),
         };
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
-        if outcome.is_ok() {
+        // A rootless server's pods end with it.
+        if outcome.is_ok() && Stage::current() == Stage::Outside {
             tracing::info!("Stopping. Pods go on running; `coracle killall` ends them too");
         }
+        supervisor.stop().await;
+        outcome
+    }
+
+    /// For work that ends by itself, while no node can start.
+    pub async fn once<T>(self, work: impl AsyncFnOnce(&Components, &Supervisor) -> Result<T>) -> Result<T> {
+        crate::logging::init_for_node(self.logging)?;
+        let _lock = self.take_data_dir()?;
+        let supervisor = Supervisor::new(self.layout.logs(), locate::records(self.layout), self.logging.debug);
+        let outcome = work(&coracle_components::resolve(&self.components, &FetchBars::new()).await?, &supervisor).await;
         supervisor.stop().await;
         outcome
     }
@@ -105,14 +126,35 @@ impl Node<'_> {
         Ok(lock)
     }
 
-    async fn find_programs(&self, supervisor: &Supervisor) -> Result<Components> {
-        let _wait = supervisor.board().wait("the upstream programs");
-        let mut components = coracle_components::resolve(&self.components, &FetchBars::new()).await?;
+    /// A machine that cannot get the programs of a new minor is better off running as it did.
+    async fn programs_for(&self, choice: Choice, offer: &Offer, supervisor: &Supervisor) -> Result<Components> {
+        let (Choice { minor, before }, _wait) = (choice, supervisor.board().wait("the upstream programs"));
+        let before = before.filter(|before| *before < minor && offer.supported().check(*before, None).is_ok());
+        match (self.find_programs(minor, offer).await, before) {
+            (Err(error), Some(before)) => {
+                let Ok(components) = self.find_programs(before, offer).await else { return Err(error) };
+                let stays = format!("this {} stays on Kubernetes {before}", self.role);
+                let warning = format!("{stays} until a restart finds the programs of {minor}: {error:#}");
+                supervisor.board().warn("upgrade", warning);
+                Ok(components)
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    async fn find_programs(&self, minor: Minor, offer: &Offer) -> Result<Components> {
+        offer.check(minor)?;
+        let mut request = Request { minor, ..self.components.clone() };
+        // First, since it makes room for what is unpacked next.
+        coracle_components::bundle::sweep(self.layout.root(), &FetchBars::new()).await?;
+        let mut components = coracle_components::resolve(&request, &FetchBars::new()).await?;
         let wants = |program: Program| self.components.programs.contains(&program);
         if wants(Program::Nft) && !wants(Program::KubeProxy) && coracle_agent::has_old_nft(&components) {
-            let mut request = self.components.clone();
             request.programs.push(Program::KubeProxy);
             components = coracle_components::resolve(&request, &FetchBars::new()).await?;
+        }
+        if wants(Program::Ctr) {
+            coracle_components::bundle::place_images(&self.layout.agent_images()).await?;
         }
         components.export(&locate::programs(self.layout))?;
         Ok(components)
@@ -124,13 +166,22 @@ fn is_shared(dir: &Path) -> bool {
     dir.metadata().is_ok_and(|dir| dir.mode() & 0o1000 != 0)
 }
 
+/// Holds the process's id, since its children inherit it.
+const STARTED_OVER: &str = "CORACLE_STARTED_OVER";
+
+/// Whether this run began by itself, so that nobody has had the chance to bring its settings up to date.
+pub fn has_started_over() -> bool {
+    std::env::var(STARTED_OVER).is_ok_and(|pid| pid == std::process::id().to_string())
+}
+
 /// Replaces this process with a new one of the same id, so that an init system sees no gap.
 async fn start_over(supervisor: &Supervisor) -> Result<ExitCode> {
     supervisor.stop().await;
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
     let mut words = std::env::args_os();
-    let failure =
-        Command::new(program).arg0(words.next().unwrap_or_default()).args(words).envs(variables::hidden()).exec();
+    let mut command = Command::new(program);
+    command.arg0(words.next().unwrap_or_default()).args(words).envs(variables::hidden());
+    let failure = command.env(STARTED_OVER, std::process::id().to_string()).exec();
     Err(failure).context("cannot start again; start Coracle by hand")
 }
 

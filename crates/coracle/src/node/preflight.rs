@@ -22,6 +22,10 @@ impl Host {
         for warning in resolved.warnings() {
             eprintln!("warning: {warning}");
         }
+        Self::read().await
+    }
+
+    pub async fn read() -> Result<Self> {
         let topology = Topology::read().await?;
         Ok(Self {
             facts: HostFacts { hostname: coracle_host::hostname(), ipv6_only: topology.is_ipv6_only() },
@@ -32,11 +36,23 @@ impl Host {
 
 /// Nobody else may have the data directory, or any of the ports.
 pub fn check_exclusive(layout: &Layout, bind: Option<IpAddr>, ports: &[OwnPort], problems: &mut Problems) {
+    coracle_migrate::unfinished(layout).into_iter().for_each(|problem| problems.push(problem));
     let owner = match lock::holder(&locate::lock(layout)) {
         Ok(owner) => owner.inspect(|pid| problems.push(in_use(layout, *pid))),
         Err(error) => return problems.push(format!("{error}; run as root, or choose another --data-dir")),
     };
-    // Whatever holds a port for this data directory is either reported above or about to be replaced.
+    check_ports(layout, owner, bind, ports, problems);
+}
+
+/// `owner` is the process that has the data directory.
+pub fn check_ports(
+    layout: &Layout,
+    owner: Option<u32>,
+    bind: Option<IpAddr>,
+    ports: &[OwnPort],
+    problems: &mut Problems,
+) {
+    // Whatever holds a port for this data directory is either the owner's or about to be replaced.
     let children = Leftovers::find(&locate::records(layout));
     // Bound to one address, we can share a port number with a neighbour on another.
     let addresses = bind.map_or(vec![Ipv4Addr::UNSPECIFIED.into()], |bind| vec![bind, Ipv4Addr::LOCALHOST.into()]);
@@ -55,10 +71,15 @@ pub fn check_exclusive(layout: &Layout, bind: Option<IpAddr>, ports: &[OwnPort],
     }
 }
 
+/// How the complaint about a data directory in use starts.
+pub fn another_coracle(pid: u32) -> String {
+    if pid == 0 { "another Coracle".into() } else { format!("another Coracle (process {pid})") }
+}
+
 pub(super) fn in_use(layout: &Layout, pid: u32) -> String {
-    let which = if pid == 0 { String::new() } else { format!(" (process {pid})") };
     format!(
-        "another Coracle{which} is using the data directory {}; stop it, or choose another --data-dir",
+        "{} is using the data directory {}; stop it, or choose another --data-dir",
+        another_coracle(pid),
         layout.root().display()
     )
 }

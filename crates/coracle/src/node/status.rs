@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -40,7 +40,10 @@ pub struct Status {
     pub facts: BTreeMap<String, serde_json::Value>,
 }
 
-pub(super) struct Reporter(Arc<AtomicBool>);
+pub(super) struct Reporter {
+    started: Arc<AtomicBool>,
+    kubernetes: Arc<OnceLock<String>>,
+}
 
 impl Reporter {
     pub(super) fn start(node: &Node, supervisor: &Supervisor) -> Result<Self> {
@@ -50,7 +53,7 @@ impl Reporter {
             role: node.role.to_owned(),
             ready: false,
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            kubernetes_version: coracle_components::KUBERNETES_VERSION.to_owned(),
+            kubernetes_version: "not chosen yet".to_owned(),
             pid: std::process::id(),
             uptime_seconds: 0,
             data_dir: node.layout.root().to_owned(),
@@ -60,7 +63,8 @@ impl Reporter {
             facts: BTreeMap::new(),
         };
         let (started, began, board) = (Arc::new(AtomicBool::new(false)), Instant::now(), supervisor.board().clone());
-        let reporter = Self(Arc::clone(&started));
+        let kubernetes = Arc::new(OnceLock::new());
+        let reporter = Self { started: Arc::clone(&started), kubernetes: Arc::clone(&kubernetes) };
         supervisor.background(Tier::Storage, async move {
             loop {
                 let Ok((mut stream, _)) = listener.accept().await else {
@@ -68,6 +72,9 @@ impl Reporter {
                     continue;
                 };
                 (status.report, status.uptime_seconds) = (board.report(), began.elapsed().as_secs());
+                if let Some(version) = kubernetes.get() {
+                    status.kubernetes_version.clone_from(version);
+                }
                 let facts = board.facts().into_iter();
                 (status.summaries, status.facts) =
                     facts.map(|(topic, fact)| ((topic.clone(), fact.line), (topic, fact.fields))).unzip();
@@ -81,7 +88,11 @@ impl Reporter {
     }
 
     pub(super) fn started(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.started.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn runs(&self, kubernetes: String) {
+        self.kubernetes.get_or_init(|| kubernetes);
     }
 }
 

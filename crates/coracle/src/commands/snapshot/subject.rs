@@ -15,9 +15,10 @@ use crate::node::locate::DataDir;
 pub struct Options {
     /// A datastore without a server: sqlite://, postgres:// or mysql://, or to save from, unix://PATH or https://HOST:PORT
     #[arg(long, value_name = "URL")]
-    endpoint: Option<String>,
-    #[arg(long, short = 's', alias = "server", hide = true)]
-    etcd_server: Option<String>,
+    pub endpoint: Option<String>,
+    /// With `etcd-snapshot`, a server to ask, which takes its --etcd-token
+    #[arg(long, short = 's', alias = "server", value_name = "URL")]
+    pub etcd_server: Option<String>,
     #[command(flatten)]
     pub flags: SnapshotFlags,
 }
@@ -33,7 +34,10 @@ pub struct Subject {
 impl Subject {
     pub fn find(Options { endpoint, etcd_server, mut flags }: Options) -> Result<Self> {
         crate::logging::init(flags.given("debug") == Some("true"));
-        ensure!(etcd_server.is_none(), "--etcd-server is not supported; run this command on that server");
+        ensure!(
+            etcd_server.is_none(),
+            "--etcd-server is for `coracle etcd-snapshot`; use that, or run this on the server"
+        );
         let is_alone = endpoint.is_some() && flags.given("data-dir").is_none();
         let socket = endpoint.as_deref().and_then(|url| url.strip_prefix("unix://")).map(PathBuf::from);
         if let Some(url) = endpoint.filter(|_| socket.is_none()) {

@@ -2,7 +2,7 @@
 
 mod cluster;
 mod listing;
-mod rotate;
+pub(super) mod rotate;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -8,7 +8,7 @@ use coracle_pki::Token;
 use crate::commands::print;
 use crate::node::locate::DataDir;
 
-const THIS_MACHINE: &str = "https://127.0.0.1:6443";
+pub const THIS_MACHINE: &str = "https://127.0.0.1:6443";
 
 #[derive(clap::Args)]
 #[command(after_help = "K3S_ works in place of CORACLE_. Unlike flags, variables do not show in process lists.")]
@@ -22,11 +22,17 @@ pub struct Args {
     /// The token to replace it with [default: CORACLE_NEW_TOKEN, else a random one]
     #[arg(long, value_name = "TOKEN")]
     new_token: Option<String>,
+    /// k3s takes it here too
+    #[arg(long, hide = true)]
+    kubeconfig: Option<String>,
     #[command(flatten)]
     data_dir: DataDir,
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    if args.kubeconfig.is_some() {
+        eprintln!("warning: --kubeconfig is not needed, since a rotation goes by --server and --token");
+    }
     let servers = flag_or_variable(args.server, "URL")?.unwrap_or_else(|| THIS_MACHINE.to_owned());
     let servers = servers.split(',').map(|url| url.trim().parse()).collect::<Result<Vec<ServerUrl>, _>>();
     let servers = servers.context("--server")?;
@@ -45,12 +51,12 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(print(format!(
         "Token rotated. The new one is in server/token in the data directory of {}.\n\
          Give it to every server, and every agent, that was started with the old one, and restart them one at a time.\n\
-         Keep the old token: snapshots made before now can be restored only with it.\n",
+         Snapshots made before now can be restored only with the old token, which is kept in server/former-tokens.\n",
         server.host()
     ))?)
 }
 
-async fn first_to_answer<'a>(servers: &'a [ServerUrl], token: &Token) -> Result<(&'a ServerUrl, Peer)> {
+pub async fn first_to_answer<'a>(servers: &'a [ServerUrl], token: &Token) -> Result<(&'a ServerUrl, Peer)> {
     let mut failures = Vec::new();
     for server in servers {
         match Peer::connect(server, token).await {
@@ -61,7 +67,7 @@ async fn first_to_answer<'a>(servers: &'a [ServerUrl], token: &Token) -> Result<
     bail!("{}", failures.join("\n"))
 }
 
-fn flag_or_variable(flag: Option<String>, name: &str) -> Result<Option<String>> {
+pub fn flag_or_variable(flag: Option<String>, name: &str) -> Result<Option<String>> {
     let set = |prefix| std::env::var_os(format!("{prefix}_{name}")).filter(|value| !value.is_empty());
     match (flag, set("CORACLE").or_else(|| set("K3S"))) {
         (None, Some(value)) => value.into_string().ok().map(Some).context(format!("the {name} variable is not UTF-8")),
@@ -69,7 +75,7 @@ fn flag_or_variable(flag: Option<String>, name: &str) -> Result<Option<String>> 
     }
 }
 
-fn server_token(text: &str) -> Result<Token> {
+pub fn server_token(text: &str) -> Result<Token> {
     if text.trim().is_empty() {
         bail!("it is empty; give a token, or leave this out");
     }
@@ -78,9 +84,9 @@ fn server_token(text: &str) -> Result<Token> {
     Ok(token)
 }
 
-fn stored_token(data_dir: &DataDir) -> Result<Token> {
+pub fn stored_token(data_dir: &DataDir) -> Result<Token> {
     let path = data_dir.layout()?.server_token();
-    let text = std::fs::read_to_string(&path)
+    let text = coracle_config::read_text(&path)
         .with_context(|| format!("give --token, or run this as root on a server: cannot read {}", path.display()))?;
     server_token(&text).with_context(|| path.display().to_string())
 }

@@ -1,5 +1,7 @@
 //! `coracle config show`: the effective settings and where each came from.
 
+mod registries;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -28,6 +30,8 @@ enum Subject {
     Server(Show<ServerFlags>),
     /// The settings that `coracle agent` would run with
     Agent(Show<AgentFlags>),
+    /// Where images are pulled from: each registry's endpoints in order, rewrites, TLS and credentials
+    Registries(registries::Args),
 }
 
 #[derive(clap::Args)]
@@ -52,6 +56,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Action::Show(subject) = args.action;
     let (resolved, format, show_secrets) = match subject {
         Subject::Server(show) => (show.flags.resolve(), show.output, show.show_secrets),
+        Subject::Registries(args) => return registries::run(args),
         Subject::Agent(show) => (show.flags.resolve(), show.output, show.show_secrets),
     };
     for warning in resolved.warnings() {
