@@ -9,7 +9,9 @@ const CHILDREN: [&str; 5] = ["containerd", "kube-apiserver", "kube-controller-ma
 fn pods_and_data_outlive_every_kind_of_stop() {
     let cluster = Sandbox::bare("lifecycle", &[&format!("--server-arg=--data-dir={DATA_DIR}")]);
     let host = cluster.host("server-1");
+    host.sh("cd /sys/fs/cgroup; if [ -e memory.max ]; then echo 3G >memory.max; else echo 3G >memory/memory.limit_in_bytes; fi");
     host.start();
+    memory_follows_the_cgroup(&cluster, &host);
     cluster.load(busybox_image());
     cluster.deploy_web("web", "");
     let url = format!("http://{}", cluster.service_host("web"));
@@ -64,9 +66,15 @@ fn running(host: &Host) -> Vec<String> {
 }
 
 fn settings_files(host: &Host) -> String {
-    host.sh(&format!(
-        "cd '{DATA_DIR}'; find server/tls server/cred server/etc server/token agent/etc agent/*.* /etc/coracle -type f -printf '%p %i %T@\\n' | sort"
-    ))
+    let state = r"\( -path ./logs -o -path ./run -o -path ./server/db -o -path ./agent/containerd \) -prune";
+    host.sh(&format!(r"cd '{DATA_DIR}'; find . /etc/coracle {state} -o -type f,l -printf '%p %i %T@\n' | sort"))
+}
+
+fn memory_follows_the_cgroup(cluster: &Sandbox, host: &Host) {
+    assert_eq!(cluster.field("node/server-1", ".status.allocatable.memory"), format!("{}Mi", 3 * 1024 - 100));
+    for name in CHILDREN {
+        assert_mentions(&host.read(&format!("/proc/{}/environ", host.process(name)["pid"])), &["GOGC=50"]);
+    }
 }
 
 fn a_second_server_is_refused(host: &Host) {

@@ -295,9 +295,11 @@ fn first_servers_on_an_external_etcd_make_one_cluster() {
     let before = stored("/bootstrap/");
     first.sh("coracle token rotate --new-token next");
     first.kill();
-    for words in
-        ["del --prefix /bootstrap/".to_owned(), format!("put {before}"), format!("put {}", stored("/coracle/"))]
-    {
+    for words in [
+        "del --prefix /bootstrap/".to_owned(),
+        format!("put {before}"),
+        format!("put {}", stored("/coracle/token-rotation/")),
+    ] {
         etcdctl(&words).unwrap();
     }
 
@@ -311,12 +313,17 @@ fn first_servers_on_an_external_etcd_make_one_cluster() {
 
 #[test]
 fn a_cluster_on_sqlite_rotates_its_token_and_refuses_etcd_by_name() {
-    let sandbox = Sandbox::bare("sqlite", &[]);
+    // The option only has the sandbox bring etcd.
+    let sandbox = Sandbox::bare("sqlite", &["--server-arg=--cluster-init"]);
     let host = sandbox.host("server-1");
     launch(&host, &format!("--disable-agent {NO_CONTROLLERS} --token=old --agent-token=agents"));
     eventually("a rotation", PATIENCE, || host.try_sh("coracle token rotate"));
     let opens = |credentials: &str| status_of(&host, credentials, "https://127.0.0.1:6443/v1-k3s/config");
     assert_eq!([opens("server:old"), opens("node:agents")], ["401", "200"]);
+    assert_mentions(&host.sh(&format!("cat {SERVER}/former-tokens/*")), &["::server:old\n"]);
+    // It starts over by itself, with the same flags.
+    host.sh("coracle certificate rotate");
+    host.await_ready();
     host.stop();
     assert_mentions(&refusal(&host, "--token old"), &["was rotated, and --token is not the new one"]);
 
@@ -324,7 +331,7 @@ fn a_cluster_on_sqlite_rotates_its_token_and_refuses_etcd_by_name() {
         &refusal(&host, "--disable-apiserver --etcd-arg data-dir=/x"),
         &["--disable-apiserver needs managed etcd", "--etcd-arg is for managed etcd", "--etcd-arg data-dir"],
     );
-    assert_mentions(&refusal(&host, "--cluster-init"), &["--cluster-init cannot be used", "state.db"]);
+    assert_mentions(&refusal(&host, "--cluster-init --token old"), &["--token is not this cluster's"]);
     assert_mentions(&refusal(&host, "--server https://127.0.0.1:1 --token t"), &["--server cannot be used"]);
     host.sh(&format!("rm {SERVER}/db/state.db; mkdir -p {SERVER}/db/etcd/member/snap"));
     assert_mentions(&refusal(&host, ""), &["etcd data that is incomplete"]);

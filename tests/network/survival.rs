@@ -104,13 +104,18 @@ fn a_deleted_bridge_heals(host: &Host, traffic: &Traffic) {
 
 fn pods_follow_a_new_range(cluster: &Sandbox, host: &Host, traffic: &Traffic) {
     host.stop();
+    let mut status = cluster.get(&["node/agent-1"])["status"].take();
     cluster.kubectl(&["delete", "node/agent-1"]);
-    // Left to itself, the controller may hand out the same range again.
-    cluster.apply("{apiVersion: v1, kind: Node, metadata: {name: agent-1}, spec: {podCIDR: 10.42.77.0/24}}");
+    // Left to itself, the controller may hand out the same range again. A kubelet that sees its pods before it has
+    // reported rejects them from a Node with no room.
+    let room = json!({"capacity": status["capacity"].take(), "allocatable": status["allocatable"].take()});
+    let (metadata, spec) = (json!({"name": "agent-1"}), json!({"podCIDR": "10.42.77.0/24"}));
+    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec, "status": room});
+    cluster.apply(&node.to_string());
     host.start();
     for pod in ["server", "stranger"] {
-        let address = || cluster.field(&format!("pod/{pod}"), ".status.podIP");
-        eventually("an address in the new range", PATIENCE, || holds(&address(), "10.42.77."));
+        let status = || cluster.field(&format!("pod/{pod}"), ".status");
+        eventually("an address in the new range", PATIENCE, || holds(&status(), "\"podIP\":\"10.42.77."));
         assert_mentions(&host.logs(), &[&format!("restarting the pod default/{pod}")]);
     }
     let _echo = eventually("the new container", PATIENCE, || {

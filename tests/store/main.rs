@@ -8,6 +8,7 @@ mod etcd;
 mod etcdctl;
 mod growth;
 mod growth_stalls;
+mod kine;
 mod listeners;
 mod power;
 pub mod rig;

@@ -1,6 +1,7 @@
 //! Databases, stores and upstream programs for the tests to run.
 
 mod database;
+mod kine;
 mod process;
 mod served;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use coracle_components::{Program, Quiet, Request};
 pub use database::{Database, Engine};
+pub use kine::kine_program;
 pub use process::{Port, Process, scratch};
 pub use served::{Served, channel};
 

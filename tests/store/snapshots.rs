@@ -1,5 +1,6 @@
 //! `coracle snapshot`, on stores that run alone.
 
+mod etcd;
 mod minio;
 mod s3;
 mod tokens;
@@ -196,7 +197,7 @@ async fn a_bad_snapshot_changes_nothing_and_a_damaged_datastore_is_kept() {
         desk.refuse(&format!("restore {file} --force --endpoint sqlite://state.db"), cause);
         desk.refuse(&format!("restore {file} --data-dir blank"), cause);
     }
-    desk.refuse(&format!("restore {name} --endpoint http://127.0.0.1:1"), "into etcd is not available");
+    desk.refuse(&format!("restore {name} --endpoint http://127.0.0.1:1"), "an etcd that Coracle does not run");
     desk.refuse("save --endpoint sqlite://mistyped.db", "there is no datastore");
     desk.refuse(&format!("restore {name} --data-dir blank"), "holds no keys");
     assert!(files(desk.0.path()) == before && !desk.path("blank").exists());

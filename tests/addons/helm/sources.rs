@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,7 +12,7 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use tempfile::TempDir;
 
-use crate::harness::{Background, Host, PATIENCE, eventually};
+use crate::harness::{Background, Host, PATIENCE, eventually, registry_program};
 
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/addons/helm/chart");
 pub const PASSWORD: &str = "s3cret,pass word";
@@ -88,21 +88,6 @@ fn answer(mut stream: StreamOwned<ServerConnection, TcpStream>, files: &Path) ->
     };
     let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len());
     stream.write_all(&[head.as_bytes(), &body].concat()).and_then(|()| stream.flush()).ok()
-}
-
-/// Debian's build, unpacked and not installed, so that no service starts on the machine.
-fn registry_program() -> PathBuf {
-    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let program = scratch.join("docker-registry/usr/bin/docker-registry");
-    if !program.exists() {
-        let work = TempDir::new_in(scratch).unwrap();
-        sh(
-            work.path(),
-            "apt-get download docker-registry || { apt-get update; apt-get download docker-registry; }
-            dpkg-deb -x ./*.deb tree; rm -rf ../docker-registry; mv tree ../docker-registry",
-        );
-    }
-    program
 }
 
 /// An OCI registry that wants the password and holds the chart as `charts/app`. It has TLS if it has a `ca`.

@@ -2,11 +2,15 @@
 
 use std::io::{Seek, Write};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
 pub const CORACLE: &str = env!("CARGO_BIN_EXE_coracle");
+/// A start waits for as long as the node is not ready, and would hold up the whole run.
+const LONGEST_COMMAND: Duration = Duration::from_secs(600);
 
 /// Standard output, or else the command, how it ended and all that it printed.
 pub type Outcome = Result<String, String>;
@@ -32,7 +36,16 @@ pub(super) fn must(outcome: Outcome) -> String {
 pub(super) fn finish(command: &mut Command, input: &[u8]) -> Outcome {
     let mut file = tempfile::tempfile().expect("a temporary file");
     file.write_all(input).and_then(|()| file.rewind()).expect("room for the input");
-    let output = command.stdin(file).output().map_err(|error| format!("cannot run {command:?}: {error}"))?;
+    command.stdin(file).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let child = command.spawn().map_err(|error| format!("cannot run {command:?}: {error}"))?;
+    let (pid, (ended, end)) = (Pid::from_child(&child), mpsc::channel::<()>());
+    std::thread::spawn(move || {
+        if end.recv_timeout(LONGEST_COMMAND) == Err(RecvTimeoutError::Timeout) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
+    });
+    let output = child.wait_with_output().expect("the command's output");
+    drop(ended);
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     if output.status.success() {
         return Ok(stdout);

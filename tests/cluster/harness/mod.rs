@@ -7,6 +7,8 @@ mod host;
 mod image;
 mod limiter;
 mod nets;
+mod offline;
+mod packages;
 mod sandbox;
 mod upstream;
 
@@ -17,6 +19,7 @@ pub use command::{Background, CORACLE, Outcome, coracle, try_coracle};
 pub use host::Host;
 pub use image::{BUSYBOX, busybox_image, busybox_program};
 pub use nets::{IdlePod, RunningPod};
+pub use packages::{go_program, registry_program, unpacked};
 pub use sandbox::{Lasting, Sandbox, shared};
 pub use upstream::Upstream;
 

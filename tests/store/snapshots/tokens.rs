@@ -6,7 +6,7 @@ use coracle_pki::server::Files;
 
 use super::*;
 
-fn keys(desk: &Desk, password: &str) -> Bootstrap {
+pub fn keys(desk: &Desk, password: &str) -> Bootstrap {
     let mut keys = Bootstrap::default();
     keys.complete(&Files::new(&desk.path("unused")), None, coracle_pki::clock::now()).unwrap();
     keys.set_passwd(&Passwd { server: password.into(), agent: password.into() });
