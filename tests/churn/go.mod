@@ -1,0 +1,3 @@
+module coracle.test/churn
+
+go 1.24
