@@ -3,25 +3,21 @@
 package main
 
 import (
-	"crypto/tls"
-	"crypto/x509"
 	"flag"
 	"fmt"
 	"io"
 	"log"
 	"net/http"
-	"os"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
-	"unsafe"
+
+	"coracle.test/drivers/rig"
 )
 
 const (
-	ownKeys    = "/var/lib/coracle/server/tls/"
 	configMaps = "/api/v1/namespaces/bench/configmaps"
 	objects    = 100
 	several    = 8
@@ -47,20 +43,10 @@ type tally struct {
 	coracle, apiserver time.Duration
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		log.Fatal(err)
-	}
-	return value
-}
-
 func connect(server, keys string, count int) (clients []client) {
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM(must(os.ReadFile(keys + "server-ca.crt")))
-	admin := must(tls.LoadX509KeyPair(keys+"client-admin.crt", keys+"client-admin.key"))
 	for n := 0; n < count; n++ {
 		transport := &http.Transport{
-			TLSClientConfig:    &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{admin}},
+			TLSClientConfig:    rig.Admin(keys),
 			ForceAttemptHTTP2:  true,
 			DisableCompression: true,
 		}
@@ -74,12 +60,12 @@ func connect(server, keys string, count int) (clients []client) {
 }
 
 func (c client) send(method, path, contentType, body string) {
-	request := must(http.NewRequest(method, c.server+path, strings.NewReader(body)))
+	request := rig.Must(http.NewRequest(method, c.server+path, strings.NewReader(body)))
 	if body != "" {
 		request.Header.Set("Content-Type", contentType)
 	}
-	response := must(c.http.Do(request))
-	must(io.Copy(io.Discard, response.Body))
+	response := rig.Must(c.http.Do(request))
+	rig.Must(io.Copy(io.Discard, response.Body))
 	response.Body.Close()
 	if response.StatusCode/100 != 2 || (response.TLS != nil && response.ProtoMajor != 2) {
 		log.Fatalf("%s %s%s: %s %s", method, c.server, path, response.Proto, response.Status)
@@ -95,20 +81,10 @@ func (c client) fill() {
 	}
 }
 
-// The time that all threads of a process have run, from its CPU clock (see clock_getcpuclockid).
-func cpu(pid int) time.Duration {
-	var spent syscall.Timespec
-	_, _, errno := syscall.Syscall(syscall.SYS_CLOCK_GETTIME, uintptr(^pid<<3|2), uintptr(unsafe.Pointer(&spent)), 0)
-	if errno != 0 {
-		log.Fatalf("process %d: %v", pid, errno)
-	}
-	return time.Duration(spent.Nano())
-}
-
 func (t *tally) runBlock(clients []client, request func(client)) {
 	var lock sync.Mutex
 	var running sync.WaitGroup
-	ours, theirs, end := cpu(*coracle), cpu(*apiserver), time.Now().Add(block)
+	ours, theirs, end := rig.CPU(*coracle), rig.CPU(*apiserver), time.Now().Add(block)
 	for _, c := range clients {
 		running.Add(1)
 		go func(c client) {
@@ -123,8 +99,8 @@ func (t *tally) runBlock(clients []client, request func(client)) {
 		}(c)
 	}
 	running.Wait()
-	t.coracle += cpu(*coracle) - ours
-	t.apiserver += cpu(*apiserver) - theirs
+	t.coracle += rig.CPU(*coracle) - ours
+	t.apiserver += rig.CPU(*apiserver) - theirs
 }
 
 func (t *tally) percentile(percent int) float64 {
@@ -148,8 +124,8 @@ func main() {
 		log.Fatal("-coracle, -apiserver and -rounds must be positive")
 	}
 	sides := [2][]client{
-		connect("https://127.0.0.1:6444", ownKeys, several),
-		connect("https://127.0.0.1:6443", ownKeys, several),
+		connect("https://127.0.0.1:6444", rig.Keys, several),
+		connect("https://127.0.0.1:6443", rig.Keys, several),
 	}
 	sides[0][0].fill()
 	loads := []struct {

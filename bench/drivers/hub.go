@@ -5,6 +5,8 @@ import (
 	"flag"
 	"fmt"
 	"log"
+
+	"coracle.test/drivers/rig"
 )
 
 var (
@@ -22,9 +24,9 @@ func compareRoutes() {
 		clients []client
 	}{
 		{"member", connect(*member, *memberKeys+"/", 1)},
-		{"kubectl proxy", connect(*proxy, ownKeys, 1)},
-		{"hub, direct", connect("https://127.0.0.1:6443/clusters/direct", ownKeys, 1)},
-		{"hub, tunnelled", connect("https://127.0.0.1:6443/clusters/tunnelled", ownKeys, 1)},
+		{"kubectl proxy", connect(*proxy, rig.Keys, 1)},
+		{"hub, direct", connect("https://127.0.0.1:6443/clusters/direct", rig.Keys, 1)},
+		{"hub, tunnelled", connect("https://127.0.0.1:6443/clusters/tunnelled", rig.Keys, 1)},
 	}
 	routes[0].clients[0].fill()
 

@@ -3,24 +3,20 @@ package main
 
 import (
 	"crypto/sha256"
-	"crypto/tls"
-	"crypto/x509"
 	"encoding/json"
 	"flag"
 	"fmt"
 	"io"
 	"log"
-	"net"
 	"net/http"
-	"os"
 	"strings"
 	"sync"
 	"time"
+
+	"coracle.test/drivers/rig"
 )
 
 const (
-	server     = "127.0.0.1:6443"
-	keys       = "/var/lib/coracle/server/tls"
 	clusters   = "/apis/cluster.kubesphere.io/v1alpha1/clusters"
 	workers    = 16
 	quickFlaps = 5
@@ -36,19 +32,12 @@ var (
 	ready  = map[string]bool{}
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		log.Fatal(err)
-	}
-	return value
-}
-
 func secret(name string) string { return "secret-of-" + name }
 
 func create(path, body string) {
-	response := must(client.Post("https://"+server+path, "application/json", strings.NewReader(body)))
+	response := rig.Must(client.Post("https://"+rig.Gateway+path, "application/json", strings.NewReader(body)))
 	defer response.Body.Close()
-	if reply := must(io.ReadAll(response.Body)); response.StatusCode != http.StatusCreated {
+	if reply := rig.Must(io.ReadAll(response.Body)); response.StatusCode != http.StatusCreated {
 		log.Fatalf("%s: %s", path, reply)
 	}
 }
@@ -63,23 +52,13 @@ func add(_ int, name string) {
 }
 
 func eachMember(act func(number int, name string)) {
-	var running sync.WaitGroup
-	for worker := range workers {
-		running.Add(1)
-		go func() {
-			defer running.Done()
-			for number := worker; number < *count; number += workers {
-				act(number, fmt.Sprintf("member-%d", number))
-			}
-		}()
-	}
-	running.Wait()
+	rig.Each(*count, workers, func(number int) { act(number, fmt.Sprintf("member-%d", number)) })
 }
 
 // A watch, since lists would swell the memory that is measured. A new one starts with every object.
 func follow() {
 	for {
-		response := must(client.Get("https://" + server + clusters + "?watch=true&labelSelector=simulated"))
+		response := rig.Must(client.Get("https://" + rig.Gateway + clusters + "?watch=true&labelSelector=simulated"))
 		for events := json.NewDecoder(response.Body); ; {
 			var event struct {
 				Object struct {
@@ -112,18 +91,8 @@ func countReady() int {
 	return len(ready)
 }
 
-func await(attempt func() error) {
-	for began := time.Now(); ; time.Sleep(100 * time.Millisecond) {
-		if err := attempt(); err == nil {
-			return
-		} else if time.Since(began) > limit {
-			log.Fatal(err)
-		}
-	}
-}
-
 func awaitReady(wanted int) {
-	await(func() error {
+	rig.Await(limit, func() error {
 		if found := countReady(); found != wanted {
 			return fmt.Errorf("%d members are ready, not %d", found, wanted)
 		}
@@ -131,35 +100,23 @@ func awaitReady(wanted int) {
 	})
 }
 
-// In KiB.
-func memory() (anonymous int) {
-	_, rest, _ := strings.Cut(string(must(os.ReadFile(fmt.Sprintf("/proc/%d/status", *pid)))), "RssAnon:")
-	must(fmt.Sscan(rest, &anonymous))
-	return anonymous
-}
-
 func main() {
 	flag.Parse()
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM(must(os.ReadFile(keys + "/server-ca.crt")))
-	admin := must(tls.LoadX509KeyPair(keys+"/client-admin.crt", keys+"/client-admin.key"))
-	client = &http.Client{Transport: &http.Transport{
-		TLSClientConfig:   &tls.Config{RootCAs: roots, Certificates: []tls.Certificate{admin}},
-		ForceAttemptHTTP2: true,
-	}}
+	client = &http.Client{Transport: &http.Transport{TLSClientConfig: rig.Admin(rig.Keys), ForceAttemptHTTP2: true}}
+	trust := rig.Trusting(rig.Keys)
 	go follow()
 
-	before, tunnels := memory(), make([]net.Conn, *count)
+	before, tunnels := rig.Anonymous(*pid), make([]*rig.Tunnel, *count)
 	row := func(what string, began time.Time) {
-		now := memory()
+		now := rig.Anonymous(*pid)
 		fmt.Printf("%-22s %8.1f %14.1f %8.1f\n", what, float64(now)/1024, float64(now-before)/float64(*count), time.Since(began).Seconds())
 	}
 	reconnect := func(number int, name string) {
 		if tunnels[number] != nil {
 			tunnels[number].Close()
 		}
-		await(func() (err error) {
-			tunnels[number], err = open(name, &tls.Config{RootCAs: roots})
+		rig.Await(limit, func() (err error) {
+			tunnels[number], err = open(name, trust)
 			return err
 		})
 	}
