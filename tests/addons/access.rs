@@ -28,5 +28,13 @@ fn no_credential_of_a_node_reads_secrets_at_large_or_writes_volumes() {
         assert_eq!(code(credential, "/api/v1/secrets", "-H 'Impersonate-User: system:coracle:ingress'"), "403");
         let expected = if *credential == kubelet { "200" } else { "403" };
         assert_eq!(code(credential, "/v1-coracle/node/ingress", ""), expected);
+        if *credential != proxy {
+            let expected = if *credential == bearer { "401" } else { "403" };
+            assert_eq!(code(credential, "/v1-coracle/nodes", ""), expected);
+        }
     }
+    let first_line =
+        format!("curl --noproxy '*' -sN -m 3 --cacert {AGENT}/server-ca.crt {proxy} {api}/v1-coracle/nodes | head -1");
+    let digest: serde_json::Value = serde_json::from_str(&agent.sh(&first_line)).unwrap();
+    assert_eq!(digest["all"]["agent-1"]["pod_ranges"], cluster.get(&["node/agent-1"])["spec"]["podCIDRs"]);
 }

@@ -24,7 +24,7 @@ var (
 	podsEach   = flag.Int("pods", 20, "pods on each node")
 	atOnce     = flag.Int("at-once", 32, "nodes that join at the same time")
 	window     = flag.Duration("window", time.Minute, "how long each size is measured at rest")
-	watchesAll = flag.Bool("watch-all", true, "each node watches all Nodes and EndpointSlices, as an agent does")
+	watchesAll = flag.Bool("watch-all", true, "each node follows all Nodes and EndpointSlices, as an agent does")
 	programs   = []program{{name: "coracle"}, {name: "kube-apiserver"}, {name: "kube-controller-manager"}, {name: "kube-scheduler"}}
 
 	started           = time.Now()

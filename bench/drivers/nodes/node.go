@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bufio"
 	"fmt"
 	"log"
 	"math"
@@ -115,12 +116,26 @@ func (n *node) watchAsAgent(agent client, own papers) {
 	})
 	go proxy.watch("/api/v1/services", "", ignore)
 	if *watchesAll {
-		go proxy.watch(nodesPath, "", func(text []byte) { nodeBytes.Add(int64(len(text))) })
+		go readDigest(proxy)
 		go proxy.watch(slicesPath, "labelSelector=kubernetes.io/service-name", func(text []byte) { sliceBytes.Add(int64(len(text))) })
 	}
 	go controller.watch("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", "labelSelector=kubernetes.io/service-name=kubernetes", ignore)
 	go controller.watch("/apis/networking.k8s.io/v1/networkpolicies", "", ignore)
 	go controller.watch("/api/v1/namespaces/kube-system/configmaps", "fieldSelector=metadata.name=coredns-custom", ignore)
+}
+
+// The server ends this answer after an hour.
+func readDigest(proxy client) {
+	for ; ; time.Sleep(time.Second) {
+		response := proxy.open("GET", "/v1-coracle/nodes", "")
+		lines := bufio.NewScanner(response.Body)
+		lines.Buffer(nil, 4<<20)
+		for lines.Scan() {
+			nodeBytes.Add(int64(len(lines.Bytes())))
+		}
+		response.Body.Close()
+		watchesCut.Add(1)
+	}
 }
 
 // As the balancer does, on a connection of its own.

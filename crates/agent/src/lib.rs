@@ -115,7 +115,7 @@ impl Joined<'_> {
         } else {
             self.follow_standing(api.supervisor.clone());
             self.annotate(&api, own.clone());
-            let nodes = coracle_watch::watch_nodes(self.supervisor, api.as_proxy.clone(), None);
+            let nodes = coracle_watch::follow_nodes(self.supervisor, api.as_proxy.clone());
             tokio::try_join!(workloads, self.start_networking(&api, nodes))?;
         }
         if let Some(mut tunnels) = tunnels.filter(|_| self.local.is_none()) {

@@ -19,6 +19,7 @@ use tokio::sync::watch;
 use crate::Server;
 use crate::for_servers::ForServers;
 use crate::metrics::MetricsRoutes;
+use crate::node_digest::NodeDigest;
 
 pub(crate) struct Listeners {
     supervisor: TcpListener,
@@ -72,14 +73,15 @@ impl Front<'_> {
             limits: Limits::default(),
         };
         let gateway = Gateway::with_revocations(config, self.aggregated.take(), Some(self.trust.revoked.subscribe()));
-        let hub = server.hub.as_ref().map(|hub| hub.routes.clone()).unwrap_or_default();
+        let mut on_both_ports = server.hub.as_ref().map(|hub| hub.routes.clone()).unwrap_or_default();
+        on_both_ports.push(Arc::new(NodeDigest(server.nodes.clone())));
         let metrics = MetricsRoutes::new(&server.settings, server.api.client.clone(), &server.supervisor);
         let mut routes = std::mem::take(&mut self.addons);
         routes.push(self.trust.clone());
         routes.extend([Arc::new(metrics) as Arc<dyn Routes>, self.tunnels.clone(), Arc::new(self.join_routes()?)]);
-        routes.extend(hub.clone());
+        routes.extend(on_both_ports.clone());
         for (listener, routes) in
-            [(listeners.supervisor, routes)].into_iter().chain(listeners.api.map(|api| (api, hub)))
+            [(listeners.supervisor, routes)].into_iter().chain(listeners.api.map(|api| (api, on_both_ports)))
         {
             let gateway = gateway.clone();
             server.supervisor.service(Tier::Api, |stop| async move { gateway.serve(listener, routes, stop).await });

@@ -16,6 +16,7 @@ mod hub;
 pub mod leaves;
 mod metrics;
 mod moved;
+mod node_digest;
 mod ranges;
 pub mod snapshots;
 mod storage;

@@ -2,6 +2,7 @@
 
 mod balanced;
 mod client;
+mod digest;
 mod feed;
 mod node;
 mod pod;
@@ -12,6 +13,7 @@ mod view;
 
 pub use balanced::{BALANCER_MANAGER, Balanced, Listed, POOL_LABEL};
 pub use client::{Https, api_client, api_client_expecting, describe, describe_chain, has_code, https};
+pub use digest::{NODE_DIGEST_PATH, follow_nodes, node_digest};
 pub use feed::{Changed, Feed, Items};
 pub use node::{DNS_ANNOTATION, FLANNEL_PREFIX, MARKS_ANNOTATION, Node, UNINITIALIZED_TAINT, watch_nodes};
 pub use node::{INGRESS_ANNOTATION, INGRESS_OBSTACLE_ANNOTATION, INGRESS_PORTS};

@@ -7,6 +7,7 @@ use coracle_supervise::Supervisor;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1 as core;
 use kube::runtime::watcher;
+use serde::{Deserialize, Serialize};
 
 use crate::View;
 
@@ -23,7 +24,9 @@ pub const INGRESS_PORTS: [u16; 2] = [80, 443];
 /// A kubelet that is told of a cloud controller registers with it.
 pub const UNINITIALIZED_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// The names of its fields are those of the [digest](crate::node_digest), which agents of other releases read too.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Node {
     pub uid: String,
     pub internal_addresses: Vec<IpAddr>,
@@ -68,7 +71,7 @@ pub fn watch_nodes(supervisor: &Supervisor, client: kube::Client, only: Option<&
 }
 
 impl Node {
-    fn slim(node: core::Node) -> Self {
+    pub(crate) fn slim(node: core::Node) -> Self {
         let (spec, status) = (node.spec.unwrap_or_default(), node.status.unwrap_or_default());
         let addresses = |kind: &str| -> Vec<IpAddr> {
             let of_kind = status.addresses.iter().flatten().filter(|address| address.type_ == kind);

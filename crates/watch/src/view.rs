@@ -6,7 +6,7 @@
 use std::fmt::Debug;
 use std::time::Duration;
 
-use coracle_supervise::{Backoff, Supervisor, Tier};
+use coracle_supervise::{Backoff, Board, Supervisor, Tier};
 use futures::StreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
@@ -41,43 +41,48 @@ impl<T: PartialEq + Send + Sync + 'static> View<T> {
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         let (feed, view) = Self::manual();
-        let board = supervisor.board().clone();
-        let topic = format!("watch {} {config:?}", api.resource_url());
-        supervisor.background(Tier::Client, async move {
-            let mut events = watcher::watcher(api, config.page_size(PAGE_SIZE)).boxed();
-            let mut writer = Writer { feed, relist: Items::new() };
-            let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
-            let mut failing_since: Option<Instant> = None;
-            loop {
-                // A watch that resumes has nothing to say, so silence after a failure is recovery.
-                let event = tokio::select! {
-                    () = writer.feed.unread() => return board.clear(&topic),
-                    () = tokio::time::sleep(Duration::from_secs(15)), if failing_since.is_some() => None,
-                    Some(event) = events.next() => Some(event),
-                };
-                match event {
-                    Some(Err(error)) => {
-                        if failing_since.get_or_insert_with(Instant::now).elapsed() > QUIET_OUTAGE && !is_outage(&error)
-                        {
-                            board.warn(&topic, format!("cannot watch {}: {}", K::plural(&()), describe(error)));
-                        }
-                        backoff.sleep().await;
-                    }
-                    // This one comes before the request, and proves nothing.
-                    Some(Ok(Event::Init)) => writer.relist.clear(),
-                    working => {
-                        if failing_since.take().is_some() {
-                            board.clear(&topic);
-                            backoff.reset();
-                        }
-                        if let Some(Ok(event)) = working {
-                            writer.take(event, slim);
-                        }
-                    }
+        supervisor.background(Tier::Client, fill(feed, supervisor.board().clone(), api, config, slim));
+        view
+    }
+}
+
+/// Returns once every reader is gone.
+pub(crate) async fn fill<K, T>(feed: Feed<T>, board: Board, api: Api<K>, config: watcher::Config, slim: fn(K) -> T)
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: PartialEq,
+{
+    let topic = format!("watch {} {config:?}", api.resource_url());
+    let mut events = watcher::watcher(api, config.page_size(PAGE_SIZE)).boxed();
+    let mut writer = Writer { feed, relist: Items::new() };
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+    let mut failing_since: Option<Instant> = None;
+    loop {
+        // A watch that resumes has nothing to say, so silence after a failure is recovery.
+        let event = tokio::select! {
+            () = writer.feed.unread() => return board.clear(&topic),
+            () = tokio::time::sleep(Duration::from_secs(15)), if failing_since.is_some() => None,
+            Some(event) = events.next() => Some(event),
+        };
+        match event {
+            Some(Err(error)) => {
+                if failing_since.get_or_insert_with(Instant::now).elapsed() > QUIET_OUTAGE && !is_outage(&error) {
+                    board.warn(&topic, format!("cannot watch {}: {}", K::plural(&()), describe(error)));
+                }
+                backoff.sleep().await;
+            }
+            // This one comes before the request, and proves nothing.
+            Some(Ok(Event::Init)) => writer.relist.clear(),
+            working => {
+                if failing_since.take().is_some() {
+                    board.clear(&topic);
+                    backoff.reset();
+                }
+                if let Some(Ok(event)) = working {
+                    writer.take(event, slim);
                 }
             }
-        });
-        view
+        }
     }
 }
 
