@@ -187,13 +187,14 @@ impl Session {
         let identity = verified.map(|verified| &verified.headers);
         headers::rewrite(&mut head.headers, &shared.config.policy, self.address.ip(), identity);
         let has_token = headers::has_bearer_token(&head.headers);
-        let upstream = match verified {
-            Some(_) => &lanes.certified,
-            None if has_token && self.seat.is_proven() => &lanes.proven,
-            None => &lanes.unproven,
+        let (upstream, is_known) = match verified {
+            Some(_) => (&lanes.certified, true),
+            None if has_token && self.seat.is_proven() => (&lanes.proven, true),
+            None => (&lanes.unproven, false),
         };
         let outcome = match upgrade {
             Some(upgrade) => Box::pin(upstream.upgrade(head, body, upgrade, stop.clone())).await,
+            None if is_known && ends_soon(&head.uri) => upstream.send_brief(head, body).await,
             None => upstream.send(head, body).await,
         };
 
@@ -214,6 +215,14 @@ impl Session {
             ),
         }
     }
+}
+
+/// A guess, on which only speed depends.
+fn ends_soon(uri: &http::Uri) -> bool {
+    let (path, query) = (uri.path(), uri.query().unwrap_or_default());
+    path.starts_with("/api")
+        && !path.split('/').any(|segment| segment == "watch" || segment == "proxy")
+        && !query.split('&').any(|pair| pair.starts_with("watch=") || pair.starts_with("follow="))
 }
 
 fn follows_authentication(status: StatusCode) -> bool {

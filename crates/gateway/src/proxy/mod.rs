@@ -1,5 +1,6 @@
 //! Passes requests to one upstream and streams the answers back. Knows nothing of Kubernetes or of identity.
 
+mod brief;
 pub mod dial;
 mod gather;
 pub mod hop;
@@ -128,7 +129,15 @@ impl Upstream {
     }
 
     pub async fn send(&self, head: request::Parts, body: Body) -> Result<Response<Body>, Failure> {
-        let (pool, replay) = (self.pool.load_full(), Replay::new(body));
+        self.send_replayed(&self.pool.load_full(), head, Replay::new(body)).await
+    }
+
+    async fn send_replayed(
+        &self,
+        pool: &Pool,
+        head: request::Parts,
+        replay: Replay,
+    ) -> Result<Response<Body>, Failure> {
         let rewind = || replay.rewind().ok_or_else(|| Failure::NotDelivered("it asked for the request again".into()));
         for _ in 0..SHARED_TRIES {
             let error = match connecting(pool.lane(&*self.dialer, &self.options)).await? {
@@ -149,21 +158,21 @@ impl Upstream {
                     match sender.send_request(request).await {
                         Ok(response) => {
                             pool.spares.keep(sender, self.options.idle);
-                            return unswitched(response);
+                            return unswitched(response, ());
                         }
                         Err(error) => error,
                     }
                 }
             };
             if pool.cut.is_cancelled() || !may_repeat(&head.method, &error) {
-                return Err(no_answer(&pool, error));
+                return Err(no_answer(pool, error));
             }
         }
         let _turn = connecting(async { Ok(self.last_tries.acquire().await?) }).await?;
         let mut request = self.request(&head, Version::HTTP_11, rewind()?)?;
         // To keep a connection, Go's server reads the body before it sends even a 401. Slow ones would hold every turn.
         request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        unswitched(Box::pin(self.send_alone(&pool, request)).await?)
+        unswitched(Box::pin(self.send_alone(pool, request)).await?, ())
     }
 
     /// If the upstream agrees, bytes flow both ways until either side closes or `stop` is cancelled.
@@ -230,11 +239,11 @@ fn no_answer(pool: &Pool, error: hyper::Error) -> Failure {
     Failure::NoAnswer(if pool.cut.is_cancelled() { CUT.into() } else { error.into() })
 }
 
-fn unswitched(response: Response<Incoming>) -> Result<Response<Body>, Failure> {
+fn unswitched(response: Response<Incoming>, guard: impl Send + Unpin + 'static) -> Result<Response<Body>, Failure> {
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
         return Err(Failure::NoAnswer("it switched protocols unasked".into()));
     }
-    Ok(answer(response, ()))
+    Ok(answer(response, guard))
 }
 
 fn answer(response: Response<Incoming>, guard: impl Send + Unpin + 'static) -> Response<Body> {

@@ -12,6 +12,7 @@ use http::Version;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use super::dial::{Dial, Io};
@@ -32,6 +33,9 @@ type Links = Mutex<Vec<Arc<Link>>>;
 pub struct Pool {
     pub cut: CancellationToken,
     pub spares: Spares,
+    /// Kept apart, since only [`super::brief`] may write to these.
+    pub brief_spares: Spares,
+    pub brief_turns: Arc<Semaphore>,
     links: Arc<Links>,
     /// A burst of requests waits for one new connection instead of opening one each.
     dialling: tokio::sync::Mutex<()>,
@@ -57,8 +61,9 @@ pub enum Lane {
 
 impl Pool {
     pub fn new(cut: CancellationToken) -> Self {
-        let (spares, links, dialling, got_http1) = Default::default();
-        Self { cut, spares, links, dialling, got_http1 }
+        let (spares, brief_spares, links, dialling, got_http1) = Default::default();
+        let brief_turns = Arc::new(Semaphore::new(super::brief::AT_ONCE));
+        Self { cut, spares, brief_spares, brief_turns, links, dialling, got_http1 }
     }
 
     pub async fn lane(&self, dialer: &dyn Dial, options: &Options) -> Result<Lane, BoxError> {

@@ -1,3 +1,4 @@
+mod brief;
 mod certificates;
 mod floods;
 mod forge;
