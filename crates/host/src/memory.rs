@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 
+const GIB: u64 = 1 << 30;
+
 /// Sizes in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Memory {
@@ -45,16 +47,20 @@ impl Memory {
         Self { machine, node, own, has_huge_pages }
     }
 
-    /// For a Go program, whose heap by default grows to twice what is alive before it is collected. A small node
-    /// spends processor time to keep it lower, unless the user has set the variable.
+    /// For a Go program, whose heap by default grows to twice what is alive before it is collected. All but a large
+    /// node spend processor time to keep it lower, unless the user has set the variable.
     pub fn go_variables(&self) -> Option<(String, OsString)> {
         let percent = self.heap_growth().filter(|_| std::env::var_os("GOGC").is_none())?;
         Some(("GOGC".to_owned(), percent.to_string().into()))
     }
 
+    /// containerd's heap is small, and every run of runc or of a CNI plugin would inherit the cost.
+    pub fn go_variables_for_containerd(&self) -> Option<(String, OsString)> {
+        self.go_variables().filter(|_| self.own <= GIB)
+    }
+
     fn heap_growth(&self) -> Option<u32> {
-        const GIB: u64 = 1 << 30;
-        [(GIB, 25), (4 * GIB, 50)].into_iter().find_map(|(size, percent)| (self.own <= size).then_some(percent))
+        [(GIB, 25), (32 * GIB, 40)].into_iter().find_map(|(size, percent)| (self.own <= size).then_some(percent))
     }
 }
 
@@ -100,10 +106,10 @@ mod tests {
     }
 
     #[test]
-    fn only_small_nodes_collect_garbage_more_often() {
+    fn smaller_nodes_collect_garbage_more_often() {
         let growth = |mib: u64| {
             Memory { machine: u64::MAX, node: u64::MAX, own: mib * MIB, has_huge_pages: false }.heap_growth()
         };
-        assert_eq!([512, 1024, 3800, 7800].map(growth), [Some(25), Some(25), Some(50), None]);
+        assert_eq!([512, 1024, 3800, 31_000, 63_000].map(growth), [Some(25), Some(25), Some(40), Some(40), None]);
     }
 }

@@ -35,6 +35,7 @@ pub async fn keep(attached: Attached) -> Result<(), Error> {
                 sleep(SETTLE).await;
                 mend(&attached).await?;
             }
+            sleep(records.pause()).await;
             tokio::select! {
                 Some(_) = events.next() => {}
                 changed = records.changed() => changed?,

@@ -6,6 +6,7 @@ use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coracle_host::fs::context;
@@ -13,10 +14,13 @@ use futures::{FutureExt, StreamExt};
 use inotify::{EventStream, Inotify, WatchMask};
 use ipnet::IpNet;
 use serde_json::Value;
+use tokio::time::{Instant, sleep_until};
 
 pub const DIRECTORY: &str = "/var/lib/cni/results";
 /// A record holds the pod's annotations, which Kubernetes limits to 256 KiB.
 const LONGEST: u64 = 4 << 20;
+const PAUSE_PER_RECORD: Duration = Duration::from_millis(15);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 
 /// One pod's place in the network.
 #[derive(Clone, Debug)]
@@ -107,12 +111,13 @@ pub fn running(directory: &Path, network: &str) -> io::Result<Vec<Attachment>> {
 pub struct RecordWatch {
     directory: PathBuf,
     events: EventStream<Vec<u8>>,
+    quiet_until: Instant,
 }
 
 impl RecordWatch {
     pub(super) fn new(directory: &Path) -> io::Result<Self> {
         let events = Inotify::init()?.into_event_stream(vec![0; 1024])?;
-        let watch = Self { directory: directory.to_owned(), events };
+        let watch = Self { directory: directory.to_owned(), events, quiet_until: Instant::now() };
         watch.aim().map(|()| watch)
     }
 
@@ -123,10 +128,19 @@ impl RecordWatch {
         aimed.map(drop).map_err(|error| context("watch", &self.directory, error))
     }
 
-    /// Cancel-safe.
+    /// How long to rest between two looks at every pod. A look costs more with each pod, and would otherwise take
+    /// its time from those that are starting.
+    pub(super) fn pause(&self) -> Duration {
+        let records = fs::read_dir(&self.directory).map_or(0, Iterator::count);
+        PAUSE_PER_RECORD.saturating_mul(records.try_into().unwrap_or(u32::MAX)).min(LONGEST_PAUSE)
+    }
+
+    /// Returns at once after a quiet time, and else once in a [pause](Self::pause). Cancel-safe.
     pub async fn changed(&mut self) -> io::Result<()> {
+        sleep_until(self.quiet_until).await;
         self.events.next().await.ok_or(io::ErrorKind::UnexpectedEof)??;
         while let Some(Some(Ok(_))) = self.events.next().now_or_never() {}
+        self.quiet_until = Instant::now() + self.pause();
         // The directory itself may have been removed.
         self.aim()
     }

@@ -98,7 +98,7 @@ impl Containerd {
         Ok(Process::new("containerd", &self.program)
             .args(["--config".to_owned(), files::path_text(config)?])
             .env("PATH", self.whole_path())
-            .envs(Memory::detect().go_variables())
+            .envs(Memory::detect().go_variables_for_containerd())
             .log(root.join("containerd.log"))
             .tier(Tier::Api))
     }
