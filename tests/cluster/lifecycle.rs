@@ -73,7 +73,8 @@ fn settings_files(host: &Host) -> String {
 fn memory_follows_the_cgroup(cluster: &Sandbox, host: &Host) {
     assert_eq!(cluster.field("node/server-1", ".status.allocatable.memory"), format!("{}Mi", 3 * 1024 - 100));
     for name in CHILDREN {
-        assert_mentions(&host.read(&format!("/proc/{}/environ", host.process(name)["pid"])), &["GOGC=50"]);
+        let variables = host.read(&format!("/proc/{}/environ", host.process(name)["pid"]));
+        assert_eq!(variables.contains("GOGC=40"), name != "containerd", "{name}");
     }
 }
 
