@@ -6,13 +6,14 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use futures::{StreamExt, stream};
 use http::header::{CONTENT_LENGTH, EXPECT};
 use http::{Method, Response, Version, request};
-use http_body::Body as _;
-use http_body_util::BodyExt;
+use http_body::{Body as _, Frame};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use tokio::time::{Instant, timeout_at};
 
-use super::pool::Pool;
-use super::{Failure, Replay, Upstream, connecting, may_repeat, no_answer, unswitched};
+use super::{Failure, Upstream, connecting, may_repeat, no_answer, unswitched};
 use crate::body::{self, Body};
 
 /// Once the upstream is busy with more, they gain nothing.
@@ -26,33 +27,28 @@ impl Upstream {
     pub async fn send_brief(&self, head: request::Parts, body: Body) -> Result<Response<Body>, Failure> {
         let is_plain = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE].contains(&head.method);
         let length = declared_length(&head, &body).filter(|length| is_plain && *length <= BODY_BYTES);
-        let (pool, replay) = (self.pool.load_full(), Replay::new(body));
-        if let Some(length) = length
-            && let Some(outcome) = self.try_brief(&pool, &head, &replay, length).await
-        {
-            return outcome;
-        }
-        self.send_replayed(&pool, head, replay).await
+        let body = match length {
+            None => body,
+            Some(length) => match whole(body, length).await {
+                Ok(content) => match self.try_brief(&head, content.clone()).await {
+                    Some(outcome) => return outcome,
+                    None => body::full(content),
+                },
+                Err(body) => body,
+            },
+        };
+        self.send(head, body).await
     }
 
     /// `None` if the request can still be sent the usual way.
-    async fn try_brief(
-        &self,
-        pool: &Pool,
-        head: &request::Parts,
-        replay: &Replay,
-        length: usize,
-    ) -> Option<Result<Response<Body>, Failure>> {
+    async fn try_brief(&self, head: &request::Parts, content: Bytes) -> Option<Result<Response<Body>, Failure>> {
+        let pool = self.pool.load_full();
         let turn = pool.brief_turns.clone().try_acquire_owned().ok()?;
-        let content = tokio::time::timeout(BODY_TIME, whole(replay.rewind()?, length)).await.ok()??;
         let mut request = self.request(head, Version::HTTP_11, body::full(content)).ok()?;
         [CONTENT_LENGTH, EXPECT].into_iter().for_each(|name| _ = request.headers_mut().remove(name));
         let mut sender = match pool.brief_spares.take() {
             Some(sender) => sender,
-            None => match Box::pin(connecting(pool.fresh(&*self.dialer))).await {
-                Ok(sender) => sender,
-                Err(failure) => return Some(Err(failure)),
-            },
+            None => Box::pin(connecting(pool.fresh(&*self.dialer))).await.ok()?,
         };
         match sender.send_request(request).await {
             Ok(response) => {
@@ -60,7 +56,7 @@ impl Upstream {
                 Some(unswitched(response, turn))
             }
             Err(error) if !pool.cut.is_cancelled() && may_repeat(&head.method, &error) => None,
-            Err(error) => Some(Err(no_answer(pool, error))),
+            Err(error) => Some(Err(no_answer(&pool, error))),
         }
     }
 }
@@ -72,14 +68,24 @@ fn declared_length(head: &request::Parts, body: &Body) -> Option<usize> {
     }
 }
 
-/// A stream that its caller has reset can seem to have ended well, so the length must agree.
-async fn whole(mut body: Body, length: usize) -> Option<Bytes> {
-    let mut content = BytesMut::with_capacity(length);
-    while let Some(frame) = body.frame().await {
-        let chunk = frame.ok()?.into_data().ok().filter(|chunk| content.len() + chunk.len() <= length)?;
-        content.extend_from_slice(&chunk);
-    }
-    (content.len() == length).then(|| content.freeze())
+/// The content, if it is just `length` bytes and comes in time. Otherwise a body with all that this one had.
+async fn whole(mut body: Body, length: usize) -> Result<Bytes, Body> {
+    let (mut content, deadline) = (BytesMut::with_capacity(length), Instant::now() + BODY_TIME);
+    let odd = loop {
+        match timeout_at(deadline, body.frame()).await {
+            Ok(None) if content.len() == length => return Ok(content.freeze()),
+            // A stream that its caller has reset can seem to have ended well.
+            Ok(None) => break Some(Err("the body is shorter than its declared length".into())),
+            Ok(Some(Ok(frame))) => match frame.data_ref().filter(|chunk| content.len() + chunk.len() <= length) {
+                Some(chunk) => content.extend_from_slice(chunk),
+                None => break Some(Ok(frame)),
+            },
+            Ok(failure) => break failure,
+            Err(_) => break None,
+        }
+    };
+    let read = (!content.is_empty()).then(|| Ok(Frame::data(content.freeze())));
+    Err(Body::new(StreamBody::new(stream::iter(read.into_iter().chain(odd)).chain(BodyStream::new(body)))))
 }
 
 #[cfg(test)]
@@ -87,9 +93,14 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_body_is_whole_only_at_its_declared_length() {
-        for (length, expected) in [(2, None), (3, Some("abc".into())), (4, None)] {
-            assert_eq!(whole(body::full("abc"), length).await, expected);
-        }
+    async fn a_body_is_whole_only_at_its_declared_length_and_otherwise_loses_nothing() {
+        assert_eq!(whole(body::full("abc"), 3).await.unwrap(), "abc");
+        assert_eq!(whole(body::full("abc"), 2).await.unwrap_err().collect().await.unwrap().to_bytes(), "abc");
+        assert!(whole(body::full("abc"), 4).await.unwrap_err().collect().await.is_err());
+
+        let frames = [Frame::data(Bytes::from("abc")), Frame::trailers(http::HeaderMap::new())];
+        let with_trailers = Body::new(StreamBody::new(stream::iter(frames.map(Ok))));
+        let rest = whole(with_trailers, 3).await.unwrap_err().collect().await.unwrap();
+        assert!(rest.trailers().is_some() && rest.to_bytes() == "abc");
     }
 }

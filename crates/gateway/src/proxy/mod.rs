@@ -129,15 +129,7 @@ impl Upstream {
     }
 
     pub async fn send(&self, head: request::Parts, body: Body) -> Result<Response<Body>, Failure> {
-        self.send_replayed(&self.pool.load_full(), head, Replay::new(body)).await
-    }
-
-    async fn send_replayed(
-        &self,
-        pool: &Pool,
-        head: request::Parts,
-        replay: Replay,
-    ) -> Result<Response<Body>, Failure> {
+        let (pool, replay) = (self.pool.load_full(), Replay::new(body));
         let rewind = || replay.rewind().ok_or_else(|| Failure::NotDelivered("it asked for the request again".into()));
         for _ in 0..SHARED_TRIES {
             let error = match connecting(pool.lane(&*self.dialer, &self.options)).await? {
@@ -165,14 +157,14 @@ impl Upstream {
                 }
             };
             if pool.cut.is_cancelled() || !may_repeat(&head.method, &error) {
-                return Err(no_answer(pool, error));
+                return Err(no_answer(&pool, error));
             }
         }
         let _turn = connecting(async { Ok(self.last_tries.acquire().await?) }).await?;
         let mut request = self.request(&head, Version::HTTP_11, rewind()?)?;
         // To keep a connection, Go's server reads the body before it sends even a 401. Slow ones would hold every turn.
         request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        unswitched(Box::pin(self.send_alone(pool, request)).await?, ())
+        unswitched(Box::pin(self.send_alone(&pool, request)).await?, ())
     }
 
     /// If the upstream agrees, bytes flow both ways until either side closes or `stop` is cancelled.

@@ -22,6 +22,8 @@ use super::{CUT, Options, PING_INTERVAL, PING_TIMEOUT};
 use crate::{Body, BoxError};
 
 const MOST_STREAMS: u32 = 1000;
+/// In an answer. kube-apiserver sends one for each warning.
+const MOST_HTTP1_HEADERS: usize = 4096;
 /// The most that is held for a caller who has stopped reading.
 const STREAM_WINDOW: u32 = 512 << 10;
 /// Wide enough for every stream to stall at once, so that none waits for another's reader. Twice that,
@@ -104,7 +106,8 @@ impl Pool {
     }
 
     async fn http1(&self, io: Box<dyn Io>) -> Result<http1::SendRequest<Body>, BoxError> {
-        let (sender, connection) = http1::handshake(TokioIo::new(io)).await?;
+        let (sender, connection) =
+            http1::Builder::new().max_headers(MOST_HTTP1_HEADERS).handshake(TokioIo::new(io)).await?;
         tokio::spawn(self.cut.clone().run_until_cancelled_owned(connection.with_upgrades()));
         Ok(sender)
     }

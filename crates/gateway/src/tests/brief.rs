@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use http::Request;
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::rig::{Client, Rig, fed, json_of};
+use super::rig::{self, Client, Pki, Rig, fed, json_of};
 use crate::body;
 
 const PODS: &str = "/api/v1/pods";
@@ -17,6 +17,7 @@ async fn post(client: &mut Client, path: &str, content: &str) -> Value {
 }
 
 fn came_by_http1(seen: &Value) -> bool {
+    assert!(seen["link"].is_object(), "{seen}");
     seen["host"].is_null()
 }
 
@@ -71,4 +72,34 @@ async fn what_is_large_slow_lasting_or_a_strangers_goes_the_usual_way() {
     };
     let (answer, ()) = tokio::join!(client.send(Request::post(PODS).header("content-length", "4"), content), late);
     assert_eq!(json_of(answer.unwrap()).await["body"], "abcd");
+}
+
+#[tokio::test]
+async fn an_answer_keeps_its_hundreds_of_warnings() {
+    let rig = Rig::start().await;
+    let answer = rig.http2(Some(&rig.user("ann", &[]))).await.get("/api/warnings", &[]).await;
+    assert_eq!(answer.headers().get_all("warning").iter().count(), 500);
+}
+
+/// Its first connection hangs up on a request.
+async fn hanging_up() -> Client {
+    let pki = Pki::new();
+    let ((listener, address), acceptor) = (rig::listen().await, rig::acceptor(&pki));
+    tokio::spawn(async move {
+        for number in 0.. {
+            let mut tls = acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
+            match number {
+                0 => assert!(tls.read_u8().await.is_ok()),
+                _ => _ = tokio::spawn(rig::serve_stand_in(tls, number)),
+            }
+        }
+    });
+    let rig = Rig::before(pki, address, |_| {}).await;
+    rig.http2(Some(&rig.user("ann", &[]))).await
+}
+
+#[tokio::test]
+async fn after_a_broken_connection_a_read_is_repeated_and_a_write_is_not() {
+    assert_eq!(json_of(hanging_up().await.get(PODS, &[]).await).await["link"]["number"], 1);
+    assert_eq!(hanging_up().await.send(Request::delete(PODS), body::empty()).await.unwrap().status(), 502);
 }

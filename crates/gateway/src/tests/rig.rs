@@ -287,6 +287,10 @@ async fn respond(request: Request<Incoming>, link: Value) -> Response<Body> {
             }
             crate::status(StatusCode::UNAUTHORIZED, "no")
         }
+        "/api/warnings" => {
+            let head = (0..500).fold(Response::builder(), |head, number| head.header("warning", number));
+            head.body(body::empty()).unwrap()
+        }
         "/endless" => {
             let chunk = Bytes::from(vec![0; 16 << 10]);
             let chunks = futures::stream::repeat_with(move || Ok::<_, Infallible>(Frame::data(chunk.clone())));
