@@ -74,7 +74,7 @@ impl Front<'_> {
         };
         let gateway = Gateway::with_revocations(config, self.aggregated.take(), Some(self.trust.revoked.subscribe()));
         let mut on_both_ports = server.hub.as_ref().map(|hub| hub.routes.clone()).unwrap_or_default();
-        on_both_ports.push(Arc::new(NodeDigest(server.nodes.clone())));
+        on_both_ports.push(Arc::new(NodeDigest { nodes: server.nodes.clone(), api_ready: server.api.ready.clone() }));
         let metrics = MetricsRoutes::new(&server.settings, server.api.client.clone(), &server.supervisor);
         let mut routes = std::mem::take(&mut self.addons);
         routes.push(self.trust.clone());

@@ -78,8 +78,8 @@ async fn read_while_served(client: &kube::Client, feed: &Feed<Node>) {
                     backoff.reset();
                 }
             }
-            // kube-apiserver's answers to a path that nobody claimed.
-            Err(error) if crate::has_code(&error, 403) || crate::has_code(&error, 404) => return,
+            // The server has no such route, or there is a fault that the watch will name.
+            Err(error @ kube::Error::Api(_)) if !crate::has_code(&error, 503) => return,
             // Whoever waits for the servers already says that they are away.
             Err(_) => {}
         }
@@ -149,9 +149,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_a_server_without_a_digest_that_is_understood_ends_the_asking() {
         let later = r#"{"all":{"a":{"pod_ranges":["10.42.1.0/24"],"of_a_later_release":1}}}"#;
-        for last in [(403, "{}"), (404, "no such page"), (200, "<html>")] {
-            let (answers, asked) =
-                ([(503, ""), (401, ""), (200, later), (502, ""), last], Arc::new(AtomicUsize::new(0)));
+        for last in [(401, ""), (403, "{}"), (404, "no such page"), (200, "<html>")] {
+            let (answers, asked) = ([(503, ""), (200, later), (503, ""), last], Arc::new(AtomicUsize::new(0)));
             let count = asked.clone();
             let server = tower::service_fn(move |_| {
                 let (status, text) = answers[count.fetch_add(1, Relaxed)];
