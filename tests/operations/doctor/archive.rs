@@ -79,6 +79,7 @@ fn a_support_archive_has_what_a_helper_needs_and_no_secret() {
         ("network/addresses.json", "eth0"),
         ("network/routes.json", "flannel.1"),
         ("network/nftables.txt", "table inet coracle"),
+        ("logs/containerd.log", "level=info"),
         ("logs/kubelet.log", "server-1"),
         ("logs/planted.log", "the end"),
     ];

@@ -167,7 +167,8 @@ fn logs(case: &Case) -> Vec<(String, PathBuf)> {
         children.filter(|(name, path)| name.ends_with(".log") && !name.contains("helm") && !path.is_symlink());
     let standard_error = subject.pid.map(|pid| PathBuf::from(format!("/proc/{pid}/fd/2")));
     let own = subject.logging().file.clone().or(standard_error).map(|path| ("logs/coracle.log".to_owned(), path));
-    children.chain(own).filter(|(_, path)| path.is_file()).collect()
+    let containerd = ("logs/containerd.log".to_owned(), subject.layout().agent_containerd().join("containerd.log"));
+    children.chain([containerd]).chain(own).filter(|(_, path)| path.is_file()).collect()
 }
 
 /// Whole lines only, since half of a secret would not be recognised.

@@ -29,7 +29,7 @@ impl Source {
             Some(endpoint) => {
                 if let DatastoreEndpoint::Sqlite(path) = &settings.datastore.endpoint {
                     path.metadata().with_context(|| {
-                        format!("there is no datastore at {}; check --data-dir or --endpoint", path.display())
+                        format!("there is no datastore at {}; check --data-dir or --endpoint, and that this machine is a server", path.display())
                     })?;
                 }
                 Ok(Self::Database(endpoint))
