@@ -2,13 +2,18 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, UdpSocket};
+use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::Net;
+
+/// Below node ports and the kernel's own range.
+const UDP_PORTS: Range<u16> = 11000..30000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Transport {
@@ -75,13 +80,29 @@ impl Net {
     ) -> io::Result<Conversation> {
         let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM };
         let socket = self.enter(|| Socket::new(Domain::for_address(to), kind, None))?;
-        if let Some(from) = from {
-            socket.bind(&from.into())?;
+        let any = if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        match from {
+            Some(from) if from.port() != 0 || transport == Transport::Tcp => socket.bind(&from.into())?,
+            None if transport == Transport::Tcp => {}
+            _ => bind_next_port(&socket, from.map_or(any, |from| from.ip()))?,
         }
         socket.connect_timeout(&to.into(), timeout)?;
         socket.set_read_timeout(Some(timeout))?;
         Ok(Conversation(BufReader::new(socket)))
     }
+}
+
+/// The kernel would choose at random, and a datagram from a port used lately follows that port's old flow.
+fn bind_next_port(socket: &Socket, address: IpAddr) -> io::Result<()> {
+    static TAKEN: AtomicUsize = AtomicUsize::new(0);
+    for _ in UDP_PORTS {
+        let port = UDP_PORTS.start + (TAKEN.fetch_add(1, Ordering::Relaxed) % UDP_PORTS.len()) as u16;
+        match socket.bind(&SocketAddr::new(address, port).into()) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            outcome => return outcome,
+        }
+    }
+    Err(io::ErrorKind::AddrInUse.into())
 }
 
 impl Conversation {
