@@ -179,6 +179,7 @@ impl Client {
     pub async fn http2(tls: TlsStream<TcpStream>) -> Self {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder.initial_stream_window_size(64 << 10).initial_connection_window_size(1 << 30);
+        builder.max_header_list_size(1 << 20);
         let (sender, connection) = builder.handshake(TokioIo::new(tls)).await.unwrap();
         tokio::spawn(connection);
         Self::Http2(sender)

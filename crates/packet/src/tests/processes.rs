@@ -12,7 +12,7 @@ use coracle_host::process::Running;
 use coracle_supervise::{ChildState, Leftovers};
 use rustix::process::{Pid, Signal};
 
-use super::rig::{self, Node, Wish, ask, feed, is_reaped, report, send, signal, soon, until};
+use super::rig::{self, Node, Wish, ask, feed, freeze, is_reaped, report, send, signal, soon, until};
 use crate::instance::Instance;
 use crate::{Control, LONGEST_MESSAGE, PacketServer, end_all};
 
@@ -195,7 +195,7 @@ async fn a_hung_one_is_replaced_by_its_supervisor_or_the_next() {
     let (first, server) = node.start();
     let address = feed(&server.connect().await.unwrap(), "one").await;
     let mut link = server.connect().await.unwrap();
-    signal(link.pid(), Signal::STOP);
+    freeze(link.pid()).await;
     // The clock then runs ahead whenever nothing happens.
     tokio::time::pause();
     let failure = link.recv::<String>().await.unwrap_err().to_string();
@@ -206,14 +206,15 @@ async fn a_hung_one_is_replaced_by_its_supervisor_or_the_next() {
     assert_eq!((feed(&link, "two").await, ask(address).await.as_str()), (address, "two"));
 
     first.stop().await;
-    signal(link.pid(), Signal::STOP);
+    freeze(link.pid()).await;
     let (_second, server) = node.start();
     let connecting = tokio::spawn(async move { server.connect().await });
     tokio::task::yield_now().await;
     tokio::time::pause();
     tokio::time::advance(Duration::from_secs(21)).await;
     tokio::time::resume();
-    assert!(soon(connecting).await.unwrap().unwrap().is_new() && is_reaped(link.pid()));
+    assert!(soon(connecting).await.unwrap().unwrap().is_new());
+    assert!(is_reaped(link.pid()));
 }
 
 #[tokio::test]
@@ -259,7 +260,7 @@ async fn stop_and_killall_end_it_and_free_its_port() {
         let (pid, address) = (link.pid(), feed(&link, "one").await);
         if by_killall {
             supervisor.stop().await;
-            signal(pid, Signal::STOP);
+            freeze(pid).await;
             end_all(supervisor.records()).unwrap();
         } else {
             server.stop().await.unwrap();

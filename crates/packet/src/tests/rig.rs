@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use coracle_supervise::{Backoff, ChildReport, Supervisor};
@@ -86,7 +86,7 @@ impl Node {
         (supervisor, server)
     }
 
-    pub fn files(&self) -> Vec<std::path::PathBuf> {
+    pub fn files(&self) -> Vec<PathBuf> {
         self.0.path().join("run/packet").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
     }
 }
@@ -131,6 +131,13 @@ pub fn report(supervisor: &Supervisor) -> ChildReport {
 
 pub fn signal(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), signal).unwrap();
+}
+
+/// Its threads run on for a moment after the signal.
+pub async fn freeze(pid: u32) {
+    signal(pid, Signal::STOP);
+    let is_stopped = |thread: PathBuf| std::fs::read_to_string(thread.join("stat")).is_ok_and(|it| it.contains(") T "));
+    until(|| std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().all(|it| is_stopped(it.unwrap().path()))).await;
 }
 
 /// A zombie still has its directory.
