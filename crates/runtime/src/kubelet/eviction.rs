@@ -10,9 +10,6 @@ use crate::files::UserFile;
 const SIGNAL: &str = "memory.available";
 /// Upstream's default, which would leave a small node no room for pods.
 const WIDEST_MARGIN: u64 = 100 << 20;
-/// The kubelet counts about half of the cached code as free. A server thrashes with less than 75 MiB of it, and an
-/// agent with less than 50, so a share of the size alone would come too late on a small node.
-const SMALL_MARGIN: u64 = 50 << 20;
 /// As an argument and in a file. The kubelet adds ours to these or holds it against them, and may then refuse to start.
 const RELATED: [(&str, &str); 6] = [
     ("eviction-hard", "evictionHard"),
@@ -29,7 +26,7 @@ pub fn is_left_to_user<'a>(files: impl Iterator<Item = &'a UserFile>, args: &Arg
 }
 
 pub fn add_memory_threshold(config: &mut Value, memory: Memory, has_swap: bool) {
-    let margin = (memory.node / 16).clamp(SMALL_MARGIN.min(memory.node / 6), WIDEST_MARGIN);
+    let margin = (memory.node / 16).min(WIDEST_MARGIN);
     // The kubelet takes the machine's memory for its own, and what pods may ask for is that less a hard threshold
     // and less the machine's huge pages. With those, nothing might be left.
     if memory.node < memory.machine && !memory.has_huge_pages {
@@ -55,10 +52,9 @@ mod tests {
     #[test]
     fn the_threshold_follows_the_cgroup_or_else_the_machine() {
         let mebibytes = |count: u64| json!((count << 20).to_string());
-        assert_eq!(config(8192, 512, true), json!({"evictionHard": {SIGNAL: mebibytes(8192 - 512 + 50)}}));
-        for (size, margin) in [(192, 32), (512, 50), (1024, 64), (8192, 100)] {
-            assert_eq!(config(size, size, false)["evictionSoft"][SIGNAL], mebibytes(margin));
-        }
+        assert_eq!(config(8192, 512, true), json!({"evictionHard": {SIGNAL: mebibytes(8192 - 512 + 32)}}));
+        assert_eq!(config(512, 512, false)["evictionSoft"][SIGNAL], mebibytes(32));
+        assert_eq!(config(8192, 8192, false)["evictionSoft"][SIGNAL], mebibytes(100));
         assert_eq!(config(512, 512, true), json!({}));
     }
 
